@@ -1,0 +1,80 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Sets of CPUs as integers: bit *n* is CPU *n*."""
+
+from collections.abc import Iterable
+import functools
+import operator
+import re
+
+from nova_epyc import errors
+
+Mask = int
+
+MAX_CPUS = 16384
+
+_ITEM = re.compile(r'(\^?)\s*([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?')
+
+
+def of(cpus: Iterable[int]) -> Mask:
+    mask = 0
+    for cpu in cpus:
+        mask |= 1 << cpu
+    return mask
+
+
+def union(masks: Iterable[Mask]) -> Mask:
+    return functools.reduce(operator.or_, masks, 0)
+
+
+def lowest(mask: Mask) -> int:
+    return (mask & -mask).bit_length() - 1
+
+
+def members(mask: Mask) -> list[int]:
+    """The CPUs of a mask, in ascending order."""
+    cpus = []
+    while mask:
+        bit = mask & -mask
+        cpus.append(bit.bit_length() - 1)
+        mask ^= bit
+    return cpus
+
+
+def check_cpu(cpu: int) -> int:
+    """Refuse a CPU number before it can size a mask."""
+    if not 0 <= cpu < MAX_CPUS:
+        raise errors.TopologyError(
+            f'CPU {cpu} is outside the limit of 0-{MAX_CPUS - 1}'
+        )
+    return cpu
+
+
+def parse(text: str) -> Mask:
+    """Read a cpulist such as ``0-3,8``, with Nova's ``^2`` exclusions."""
+    included = excluded = 0
+    for item in filter(None, map(str.strip, text.split(','))):
+        match = _ITEM.fullmatch(item)
+        if not match:
+            raise errors.TopologyError(
+                f'{item[:40]!r} is not a CPU or a range of CPUs'
+            )
+        first = check_cpu(int(match[2]))
+        last = check_cpu(int(match[3] or first))
+        if last < first:
+            raise errors.TopologyError(f'CPU range {item!r} runs backwards')
+        span = (2 << last) - (1 << first)
+        if match[1]:
+            excluded |= span
+        else:
+            included |= span
+    return included & ~excluded
+
+
+def to_text(mask: Mask) -> str:
+    """Write a cpulist as the kernel does."""
+    firsts = members(mask & ~(mask << 1))
+    lasts = members(mask & ~(mask >> 1))
+    return ','.join(
+        str(first) if first == last else f'{first}-{last}'
+        for first, last in zip(firsts, lasts, strict=True)
+    )

@@ -1,0 +1,32 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The EPYC generations, by CPUID family and model."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    name: str
+    family: int
+    model: int
+    l3s_per_ccd: int
+    guest_model: str
+
+
+GENERATIONS = (
+    Generation('naples', 0x17, 0x01, 2, 'EPYC'),
+    Generation('rome', 0x17, 0x31, 2, 'EPYC-Rome'),
+    Generation('milan', 0x19, 0x01, 1, 'EPYC-Milan'),
+    Generation('genoa', 0x19, 0x11, 1, 'EPYC-Genoa'),
+    # Siena has Bergamo's dies and its CPUID signature.
+    Generation('bergamo', 0x19, 0xA0, 2, 'EPYC-Genoa'),
+    Generation('turin', 0x1A, 0x02, 1, 'EPYC-Turin'),
+    Generation('turin-dense', 0x1A, 0x11, 1, 'EPYC-Turin'),
+)
+
+BY_NAME = {each.name: each for each in GENERATIONS}
+_BY_SIGNATURE = {(each.family, each.model): each for each in GENERATIONS}
+
+
+def identify(family: int, model: int) -> Generation | None:
+    return _BY_SIGNATURE.get((family, model))

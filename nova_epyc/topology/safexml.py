@@ -1,0 +1,46 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Parses XML from outside without expanding anything in it."""
+
+from lxml import etree
+
+from nova_epyc import errors
+
+Element = etree._Element
+
+
+def parse(text: str, root: str) -> Element:
+    """Parse a document whose root element must be ``root``."""
+    parser = etree.XMLParser(
+        # The text is decoded already, whatever its declaration says.
+        encoding='utf-8',
+        resolve_entities=False,
+        no_network=True,
+        remove_comments=True,
+    )
+    try:
+        element = etree.fromstring(text.encode(errors='replace'), parser)
+    except etree.XMLSyntaxError as error:
+        raise errors.TopologyError(
+            f'the XML is truncated or malformed: {error.msg}'
+        ) from None
+    # libxml2 expands entities in attributes whatever it is told.
+    dtd = element.getroottree().docinfo.internalDTD
+    if dtd is not None and dtd.entities():
+        raise errors.TopologyError('the XML declares entities')
+    if element.tag != root:
+        raise errors.TopologyError(
+            f'expected <{root}>, found <{element.tag!s:.40}>'
+        )
+    return element
+
+
+def number(element: Element, attribute: str | None = None) -> int:
+    """The integer in an element's attribute, or else in its text."""
+    text = element.get(attribute) if attribute else element.text
+    try:
+        return int(text or '')
+    except ValueError:
+        raise errors.TopologyError(
+            f'line {element.sourceline}: <{element.tag!s}> needs a number as '
+            f'its {attribute or "text"}'
+        ) from None
