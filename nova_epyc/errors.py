@@ -6,6 +6,10 @@ class Error(Exception):
     """The base of them all. Show the message, never a traceback."""
 
 
+class InputError(Error):
+    """A file, an option or a service that a command needs is unusable."""
+
+
 class TopologyError(Error):
     """A description of a host is unreadable or contradicts itself."""
 

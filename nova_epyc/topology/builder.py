@@ -2,7 +2,7 @@
 """Checks what a reader found, and makes a ``Host`` of it."""
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 import dataclasses
 
 from nova_epyc import errors
@@ -10,6 +10,9 @@ from nova_epyc.topology import cpuset
 from nova_epyc.topology import generations
 from nova_epyc.topology import model
 from nova_epyc.topology.cpuset import Mask
+
+#: As many as Linux can be built for.
+MAX_NODES = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +74,7 @@ def build(
     for node in nodes:
         if described.setdefault(node.id, node) is not node:
             raise errors.TopologyError(f'node {node.id} is listed twice')
+    check_node_count(len({*described, *node_cpus}))
 
     members = {
         cache: [by_id[cpu] for cpu in cpuset.members(cache)]
@@ -100,6 +104,47 @@ def build(
         ccd_source=source,
         generation=generation,
     )
+
+
+def regroup(
+    host: model.Host,
+    generation: generations.Generation | None = None,
+    ccx_per_ccd: int | None = None,
+) -> model.Host:
+    """The same host, with what its source could not say of its CCDs."""
+    known = host.ccd_source is model.CcdSource.DIE_ID
+    sockets = {c: s.id for s in host.sockets for c in cpuset.members(s.cpus)}
+    return build(
+        [
+            Cpu(
+                id=cpu,
+                socket=sockets[cpu],
+                node=node.id,
+                siblings=host.core_of[cpu],
+                die=host.l3_of[cpu].ccd if known else None,
+            )
+            for node in host.nodes
+            for cpu in cpuset.members(node.cpus)
+        ],
+        [domain.cpus for domain in host.l3_domains],
+        host.nodes,
+        generation or host.generation,
+        ccx_per_ccd,
+    )
+
+
+def only_node(cpu: int, nodes: Collection[int]) -> int:
+    """The node of a CPU that none lists, as when its own is offline."""
+    if len(nodes) != 1:
+        raise errors.TopologyError(f'CPU {cpu} is in no NUMA node')
+    return next(iter(nodes))
+
+
+def check_node_count(nodes: int) -> None:
+    if nodes > MAX_NODES:
+        raise errors.TopologyError(
+            f'{nodes} NUMA nodes are more than the limit of {MAX_NODES}'
+        )
 
 
 def _disjoint(masks: Iterable[Mask], online: Mask, what: str) -> list[Mask]:

@@ -18,6 +18,7 @@ def read(text: str, ccx_per_ccd: int | None = None) -> model.Host:
     cells = root.findall('host/topology/cells/cell')
     if not cells:
         raise errors.TopologyError('the capabilities list no NUMA cells')
+    builder.check_node_count(len(cells))
     return builder.build(
         cpus=[cpu for cell in cells for cpu in _cpus(cell)],
         l3_domains=[

@@ -13,6 +13,9 @@ Mask = int
 MAX_CPUS = 16384
 
 _ITEM = re.compile(r'(\^?)\s*([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?')
+_WORD = re.compile(r'(?:0x)?([0-9a-fA-F]{0,8})')
+_MAX_TEXT = 8 * MAX_CPUS
+_TOO_LONG = f'a list of CPUs is longer than the limit of {MAX_CPUS} needs'
 
 
 def of(cpus: Iterable[int]) -> Mask:
@@ -51,6 +54,8 @@ def check_cpu(cpu: int) -> int:
 
 def parse(text: str) -> Mask:
     """Read a cpulist such as ``0-3,8``, with Nova's ``^2`` exclusions."""
+    if len(text) > _MAX_TEXT:
+        raise errors.TopologyError(_TOO_LONG)
     included = excluded = 0
     for item in filter(None, map(str.strip, text.split(','))):
         match = _ITEM.fullmatch(item)
@@ -70,11 +75,32 @@ def parse(text: str) -> Mask:
     return included & ~excluded
 
 
-def to_text(mask: Mask) -> str:
-    """Write a cpulist as the kernel does."""
+def from_hex(text: str) -> Mask:
+    """Read 32-bit words, highest first. hwloc leaves a zero word empty."""
+    # A kernel pads its masks to the most CPUs that it was built for.
+    if len(text) > _MAX_TEXT:
+        raise errors.TopologyError(_TOO_LONG)
+    mask = 0
+    for word in text.split(','):
+        match = _WORD.fullmatch(word)
+        if not match:
+            raise errors.TopologyError(f'{text[:40]!r} is not a CPU mask')
+        mask = mask << 32 | int(match[1] or '0', 16)
+        if mask.bit_length() > MAX_CPUS:
+            check_cpu(mask.bit_length() - 1)
+    return mask
+
+
+def runs(mask: Mask) -> list[tuple[int, int]]:
+    """The first and last CPU of each unbroken range."""
     firsts = members(mask & ~(mask << 1))
     lasts = members(mask & ~(mask >> 1))
+    return list(zip(firsts, lasts, strict=True))
+
+
+def to_text(mask: Mask) -> str:
+    """Write a cpulist as the kernel does."""
     return ','.join(
         str(first) if first == last else f'{first}-{last}'
-        for first, last in zip(firsts, lasts, strict=True)
+        for first, last in runs(mask)
     )

@@ -30,3 +30,13 @@ _BY_SIGNATURE = {(each.family, each.model): each for each in GENERATIONS}
 
 def identify(family: int, model: int) -> Generation | None:
     return _BY_SIGNATURE.get((family, model))
+
+
+def from_cpuid(vendor: str, family: str, model: str) -> Generation | None:
+    """Identify a CPU by the words of ``/proc/cpuinfo``."""
+    if vendor.strip() != 'AuthenticAMD':
+        return None
+    try:
+        return identify(int(family), int(model))
+    except ValueError:
+        return None

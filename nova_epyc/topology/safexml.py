@@ -10,6 +10,9 @@ Element = etree._Element
 
 def parse(text: str, root: str) -> Element:
     """Parse a document whose root element must be ``root``."""
+    # libxml2 expands entities in attributes whatever it is told.
+    if '<!ENTITY' in text:
+        raise errors.TopologyError('the XML declares entities')
     parser = etree.XMLParser(
         # The text is decoded already, whatever its declaration says.
         encoding='utf-8',
@@ -23,10 +26,6 @@ def parse(text: str, root: str) -> Element:
         raise errors.TopologyError(
             f'the XML is truncated or malformed: {error.msg}'
         ) from None
-    # libxml2 expands entities in attributes whatever it is told.
-    dtd = element.getroottree().docinfo.internalDTD
-    if dtd is not None and dtd.entities():
-        raise errors.TopologyError('the XML declares entities')
     if element.tag != root:
         raise errors.TopologyError(
             f'expected <{root}>, found <{element.tag!s:.40}>'

@@ -1,0 +1,100 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Finds out what a description of a host is, and hands it to its reader."""
+
+import os
+import re
+import sys
+
+from nova_epyc import errors
+from nova_epyc.topology import capabilities
+from nova_epyc.topology import hwloc
+from nova_epyc.topology import hypervisor
+from nova_epyc.topology import lscpu
+from nova_epyc.topology import model
+from nova_epyc.topology import parts
+from nova_epyc.topology import sysfs
+from nova_epyc.topology import text as text_
+from nova_epyc.topology import tree
+
+CAPTURE = '`virsh capabilities`, `lscpu -e` or `lstopo --of xml`'
+
+# Prompts and the like are short; a format shows itself soon after them.
+_HEAD = 1 << 16
+_XML_ROOT = re.compile(r'<(capabilities|topology|domainCapabilities)[\s>]')
+_XML_START = re.compile(r'<\?xml\s|<!DOCTYPE\s')
+
+
+def is_part(source: str) -> bool:
+    """Whether a source is a part number. A file of that name wins."""
+    return bool(parts.NAME.fullmatch(source)) and not os.path.exists(source)
+
+
+def load(source: str) -> tuple[model.Host, tree.Tree | None]:
+    """Read a libvirt URI, a directory, a file, or ``-`` for standard input.
+
+    :returns: The host, and its files where the source has them.
+    """
+    if hypervisor.URI.fullmatch(source):
+        return capabilities.read(hypervisor.capabilities(source)), None
+    files: tree.Tree
+    if os.path.isdir(source):
+        files = tree.Directory(source)
+    else:
+        data = read_file(source)
+        if not tree.is_archive(data):
+            return from_bytes(data), None
+        files = tree.Archive(tree.unpacked(data))
+    return sysfs.read(files), files
+
+
+def read_file(path: str, limit: int = text_.MAX_BYTES) -> bytes:
+    """A file's bytes, or standard input's for ``-``."""
+    try:
+        if path == '-':
+            return text_.read(sys.stdin.buffer, limit)
+        with open(path, 'rb') as stream:
+            return text_.read(stream, limit)
+    except OSError as error:
+        raise errors.InputError(error.strerror or str(error)) from None
+
+
+def from_bytes(data: bytes) -> model.Host:
+    """Read any of the text formats, compressed or not."""
+    try:
+        text = text_.decode(text_.read(tree.unpacked(data)))
+    except tree.UNPACK_ERRORS as error:
+        raise errors.TopologyError(
+            f'the compressed data is truncated or corrupt: {error}'
+        ) from None
+    head = text[:_HEAD]
+    if root := _XML_ROOT.search(head):
+        return _from_xml(text, root)
+    if re.search(r'^[ \t]*+\{\s*+"', head, re.MULTILINE):
+        return lscpu.read_json(text)
+    if lscpu.HEADER.search(head):
+        return lscpu.read_table(text)
+    if not text.strip():
+        raise errors.TopologyError('the file is empty')
+    if re.search(r'^[ \t]*+Architecture:', head, re.MULTILINE):
+        raise errors.TopologyError(
+            "lscpu's summary does not say which CPUs share an L3; capture "
+            '`lscpu -e` instead'
+        )
+    raise errors.TopologyError(
+        f'not a known format, or its beginning is missing; capture {CAPTURE}'
+    )
+
+
+def _from_xml(text: str, root: re.Match[str]) -> model.Host:
+    if root[1] == 'domainCapabilities':
+        raise errors.TopologyError(
+            'domain capabilities list no CPUs or L3 caches; capture `virsh '
+            'capabilities` instead'
+        )
+    start = (_XML_START.search(text, 0, root.start()) or root).start()
+    closing = f'</{root[1]}>'
+    end = text.rfind(closing)
+    document = text[start : end + len(closing) if end > 0 else None]
+    if root[1] == 'capabilities':
+        return capabilities.read(document)
+    return hwloc.read(document)

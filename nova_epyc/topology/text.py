@@ -1,0 +1,74 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Reads text as people save and paste it."""
+
+import codecs
+import json
+import re
+from typing import IO, Any
+
+from nova_epyc import errors
+
+MAX_BYTES = 64 << 20
+
+# UTF-32's little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, 'utf-32'),
+    (codecs.BOM_UTF32_BE, 'utf-32'),
+    (codecs.BOM_UTF16_LE, 'utf-16'),
+    (codecs.BOM_UTF16_BE, 'utf-16'),
+)
+_TERMINAL_CODES = re.compile(
+    r'\x1b(?:\[[0-9;?]{0,32}[A-Za-z]|\][^\x07\n]{0,256}\x07)'
+)
+
+
+def read(stream: IO[bytes], limit: int = MAX_BYTES) -> bytes:
+    """All of a stream, which may be endless."""
+    data = stream.read(limit + 1)
+    if len(data) > limit:
+        raise errors.InputError(f'larger than the limit of {limit >> 20} MiB')
+    return data
+
+
+def decode(data: bytes) -> str:
+    """Text with plain newlines and spaces, whatever wrote it."""
+    text = data.decode(_encoding(data), errors='replace')
+    if '\0' in text:
+        raise errors.InputError('not text')
+    for old, new in ('\r\n', '\n'), ('\r', '\n'), ('\xa0', ' '):
+        text = text.replace(old, new)
+    # Ctrl-Z ends a file that was joined with DOS's copy.
+    text = text.replace('\ufeff', '').rstrip('\x1a')
+    return _TERMINAL_CODES.sub('', text)
+
+
+def _encoding(data: bytes) -> str:
+    for mark, name in _MARKS:
+        if data.startswith(mark):
+            return name
+    # Without a mark, ASCII in UTF-16 still shows by its zero bytes.
+    head = data[:4]
+    if len(head) == 4 and head.count(0) == 2:
+        if head[1] == head[3] == 0:
+            return 'utf-16-le'
+        if head[0] == head[2] == 0:
+            return 'utf-16-be'
+    return 'utf-8'
+
+
+def json_object(text: str) -> dict[str, Any]:
+    """The JSON object in a text, without any prompt lines around it."""
+    start = re.search(r'^[ \t]*+\{', text, re.MULTILINE)
+    if not start:
+        raise errors.InputError('not a JSON object')
+    decoder = json.JSONDecoder()
+    try:
+        value: dict[str, Any]
+        value, end = decoder.raw_decode(text, start.end() - 1)
+    except (ValueError, RecursionError) as error:
+        raise errors.InputError(
+            f'the JSON is truncated or malformed: {error}'
+        ) from None
+    if re.search(r'^[ \t]*+[{}]', text[end:], re.MULTILINE):
+        raise errors.InputError('more JSON follows the first object')
+    return value
