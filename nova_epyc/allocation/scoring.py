@@ -1,0 +1,65 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Compares a guest's placements on different hosts."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nova_epyc.allocation import hostmap
+from nova_epyc.allocation import request as request_
+from nova_epyc.allocation import result
+from nova_epyc.allocation import selection
+from nova_epyc.allocation import state
+from nova_epyc.allocation import units
+
+
+class Score(NamedTuple):
+    """Lower is better, and ``alignment`` comes first."""
+
+    #: What the guest gets: the L3 domains spanned and the CPUs fenced.
+    alignment: tuple[int, ...]
+    #: What the host loses.
+    packing: tuple[int, ...]
+
+
+def score(
+    host_map: hostmap.HostMap,
+    nodes: Sequence[state.NodeState],
+    request: request_.Request,
+    placement: result.Placement,
+) -> Score:
+    assert host_map.host is not None
+    index = units.index(host_map.host)
+    by_id = {node.id: node for node in nodes}
+    stranded = 0
+    damage = []
+    for cell, placed in zip(request.cells, placement.cells, strict=True):
+        node = by_id[placed.node]
+        owned = placement.owned & node.dedicated
+        damage.append(selection.damage(index[node.id], node.free, owned))
+        stranded += _stranded_ccxs(index[node.id], node, cell, placed, owned)
+    return Score(
+        (placement.span, placement.fenced),
+        (stranded, *map(sum, zip(*damage, strict=True))),
+    )
+
+
+def _stranded_ccxs(
+    index: units.NodeUnits,
+    node: state.NodeState,
+    cell: request_.Cell,
+    placed: result.CellPlacement,
+    owned: int,
+) -> int:
+    """How many more L3 domains' worth of CPUs would lack huge pages.
+
+    A node's pages are taken to be meant for its dedicated CPUs, evenly.
+    """
+    for pool in node.pools[1:]:
+        if pool.size_kib == placed.page_size and index.ccxs:
+            cpus_per_page = node.dedicated.bit_count() / pool.total
+            pages = cell.memory_mib * 1024 // pool.size_kib
+            before = node.free.bit_count() - pool.free * cpus_per_page
+            after = before - owned.bit_count() + pages * cpus_per_page
+            size = index.ccxs[0].cpus.bit_count()
+            return int(max(0, after) // size - max(0, before) // size)
+    return 0

@@ -1,0 +1,122 @@
+# SPDX-License-Identifier: Apache-2.0
+"""``EpycTopologyFilter``."""
+
+import collections
+from collections.abc import Iterable
+from typing import Any
+
+from nova import objects as nova_objects
+from nova.scheduler import utils
+from nova.scheduler.filters import numa_topology_filter
+from oslo_context import context
+from oslo_log import log as logging
+
+from nova_epyc import errors
+from nova_epyc.allocation.request import Request
+from nova_epyc.allocation.result import Code
+from nova_epyc.allocation.result import Refusal
+from nova_epyc.scheduler import fitting
+from nova_epyc.seams import objects
+from nova_epyc.seams import services
+
+LOG = logging.getLogger(__name__)
+
+_NO_CANDIDATE = Refusal(
+    Code.NO_CANDIDATE, 'needs an allocation candidate; other filters left none'
+)
+_NOVA_REFUSES = Refusal(
+    Code.NOVA_NUMA, "does not fit by Nova's own NUMA rules", 0.5
+)
+
+
+class EpycTopologyFilter(numa_topology_filter.NUMATopologyFilter):
+    """Passes the hosts that have free the units that a guest would own.
+
+    It takes the place of ``NUMATopologyFilter``, which still judges every
+    flavor that lacks ``hw:l3_pinning``.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        services.install(services.scheduler())
+
+    def filter_all(self, hosts: Iterable[Any], spec_obj: Any) -> list[Any]:
+        if utils.request_is_rebuild(spec_obj):
+            return list(hosts)
+        try:
+            request = fitting.request_of(spec_obj)
+        except errors.FlavorError as error:
+            LOG.info('Request %s is refused: %s', _request_id(), error)
+            return []
+        if request is None:
+            nova_passes = super().host_passes
+            return [host for host in hosts if nova_passes(host, spec_obj)]
+
+        passed, refused = [], []
+        for host in hosts:
+            if refusal := self._refusal(host, spec_obj, request):
+                refused.append((host.host, refusal))
+            else:
+                passed.append(host)
+        if refused and not passed:
+            _explain(refused, spec_obj)
+        return passed
+
+    def host_passes(self, host_state: Any, spec_obj: Any) -> bool:
+        return bool(self.filter_all([host_state], spec_obj))
+
+    def _refusal(
+        self, host: Any, spec_obj: Any, request: Request
+    ) -> Refusal | None:
+        if not request.spec.level:
+            found = fitting.map_of(host, request)
+            if isinstance(found, Refusal):
+                return found
+            return (
+                None if super().host_passes(host, spec_obj) else _NOVA_REFUSES
+            )
+
+        refusal = _NO_CANDIDATE
+        candidates = []
+        for candidate in host.allocation_candidates:
+            outcome = fitting.fit(
+                host, spec_obj, request, candidate['mappings']
+            )
+            if isinstance(outcome, Refusal):
+                refusal = outcome
+            else:
+                candidates.append(candidate)
+        host.allocation_candidates = candidates
+        if not candidates:
+            return refusal
+
+        # The claim learns the guest's physnets from these alone.
+        limits = nova_objects.NUMATopologyLimits(
+            cpu_allocation_ratio=host.cpu_allocation_ratio,
+            ram_allocation_ratio=host.ram_allocation_ratio,
+        )
+        if networks := objects.field(spec_obj, 'network_metadata'):
+            limits.network_metadata = networks
+        host.limits['numa_topology'] = limits
+        return None
+
+
+def _request_id() -> str:
+    current = context.get_current()
+    return (current and current.request_id) or '(no id)'
+
+
+def _explain(refused: list[tuple[str, Refusal]], spec_obj: Any) -> None:
+    counts = collections.Counter(refusal.code for _, refusal in refused)
+    host, nearest = min(refused, key=lambda each: each[1].shortfall)
+    LOG.info(
+        'No host has room for request %(request)s. Hosts refused: '
+        '%(counts)s. Nearest miss: on %(host)s the guest %(why)s.',
+        {
+            'request': _request_id(),
+            'counts': ', '.join(f'{c}={n}' for c, n in counts.most_common()),
+            'host': host,
+            'why': nearest.message,
+        },
+        instance_uuid=objects.field(spec_obj, 'instance_uuid'),
+    )

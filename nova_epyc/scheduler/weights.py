@@ -1,0 +1,94 @@
+# SPDX-License-Identifier: Apache-2.0
+"""``EpycWeigher``."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from nova.scheduler import utils
+from nova.scheduler import weights
+
+from nova_epyc import conf
+from nova_epyc.allocation import result
+from nova_epyc.allocation import scoring
+from nova_epyc.allocation.request import Request
+from nova_epyc.scheduler import fitting
+from nova_epyc.seams import objects
+from nova_epyc.seams import services
+
+
+class EpycWeigher(weights.BaseHostWeigher):
+    """Prefers the host that aligns a guest best, then the tightest fit.
+
+    It weighs hosts by rank, so that no sum of lesser differences can outweigh
+    a greater one. Flavors without ``hw:l3_pinning`` weigh the same everywhere.
+    """
+
+    minval = 0.0
+    maxval = 1.0
+
+    def __init__(self) -> None:
+        super().__init__()
+        services.install(services.scheduler())
+
+    def weight_multiplier(self, host_state: Any) -> float:
+        default = conf.CONF.epyc.weight_multiplier
+        if not host_state.aggregates:
+            return float(default)
+        return float(
+            utils.get_weight_multiplier(
+                host_state, 'epyc_weight_multiplier', default
+            )
+        )
+
+    def _weigh_object(self, host_state: Any, spec_obj: Any) -> float:
+        raise NotImplementedError('a rank needs all the hosts')
+
+    def weigh_objects(
+        self, weighed: Sequence[Any], spec_obj: Any
+    ) -> list[float]:
+        request = fitting.request_of(spec_obj)
+        if request is None or not request.spec.level:
+            return [0.0] * len(weighed)
+
+        hosts = [each.obj for each in weighed]
+        scores = [_score(host, spec_obj, request) for host in hosts]
+        if _has_soft_policy(spec_obj):
+            scores = [s and s._replace(packing=()) for s in scores]
+        known = [score for score in scores if score]
+        alignments = _ranks({score.alignment for score in known})
+        packings = _ranks({score.packing for score in known})
+
+        found = []
+        for host, score in zip(hosts, scores, strict=True):
+            alignment = alignments[score.alignment] if score else -1
+            packing = packings[score.packing] if score else 0
+            if self.weight_multiplier(host) < 0:
+                # Spreading must not turn into seeking the worst alignment.
+                alignment = len(alignments) - 1 - alignment
+            found.append((alignment, packing))
+        ranks = {key: n for n, key in enumerate(sorted(set(found)))}
+        return [ranks[key] / max(len(ranks) - 1, 1) for key in found]
+
+
+def _score(host: Any, spec_obj: Any, request: Request) -> scoring.Score | None:
+    # The scheduler claims a host's first candidate.
+    candidates = host.allocation_candidates
+    mapping = candidates[0]['mappings'] if candidates else None
+    fit = fitting.fit(host, spec_obj, request, mapping)
+    if isinstance(fit, result.Refusal):
+        return None
+    return scoring.score(fit.host_map, fit.nodes, request, fit.placement)
+
+
+def _ranks(costs: set[tuple[int, ...]]) -> dict[tuple[int, ...], int]:
+    """The lowest cost gets the highest rank."""
+    return {cost: n for n, cost in enumerate(sorted(costs, reverse=True))}
+
+
+def _has_soft_policy(spec_obj: Any) -> bool:
+    """Whether a server group's weigher should choose among aligned hosts."""
+    group = objects.field(spec_obj, 'instance_group')
+    return objects.field(group, 'policy') in (
+        'soft-affinity',
+        'soft-anti-affinity',
+    )

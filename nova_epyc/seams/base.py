@@ -1,0 +1,95 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Checks that a part of Nova looks as expected, and wraps it."""
+
+from collections.abc import Callable
+import dataclasses
+import functools
+from importlib import metadata
+import inspect
+import pkgutil
+import threading
+from typing import Any
+
+from nova_epyc import errors
+
+_MARK = '_nova_epyc_wrapper'
+_LOCK = threading.Lock()
+
+
+def nova_version() -> str:
+    try:
+        return metadata.version('nova')
+    except metadata.PackageNotFoundError:
+        return '(unknown version)'
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    """A name in Nova that we depend on."""
+
+    #: ``module:attribute.attribute``
+    path: str
+    #: The first parameters of a function, in order, separated by spaces.
+    parameters: str | None = None
+    #: Is called in its place, with the original as an extra first argument.
+    wrapper: Callable[..., Any] | None = None
+
+    def fault(self) -> str | None:
+        try:
+            target = pkgutil.resolve_name(self.path)
+        except (AttributeError, ImportError) as error:
+            return f'{self.path} is missing ({error})'
+        if self.parameters is None:
+            return None
+        if not callable(target):
+            return f'{self.path} is not a function'
+        expected = self.parameters.split()
+        found = list(inspect.signature(target).parameters)
+        if found[: len(expected)] != expected:
+            return (
+                f'{self.path} takes ({", ".join(found)}), not '
+                f'({", ".join(expected)}, ...)'
+            )
+        return None
+
+    def wrap(self) -> None:
+        wrapper = self.wrapper
+        module, _, dotted = self.path.partition(':')
+        parents, _, name = dotted.rpartition('.')
+        owner = pkgutil.resolve_name(f'{module}:{parents}')
+        original = getattr(owner, name)
+        if wrapper is None or getattr(original, _MARK, None) is wrapper:
+            return
+
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        setattr(wrapped, _MARK, wrapper)
+        static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+        setattr(owner, name, staticmethod(wrapped) if static else wrapped)
+
+
+@dataclasses.dataclass(frozen=True)
+class Seam:
+    name: str
+    points: tuple[Point, ...]
+    #: Whatever else installing takes. It must be harmless to repeat.
+    finish: Callable[[], None] | None = None
+
+    def check(self) -> None:
+        """:raises SeamError: if the installed Nova does not fit."""
+        if faults := [f for point in self.points if (f := point.fault())]:
+            raise errors.SeamError(
+                f'The {self.name} seam of nova-epyc does not fit Nova '
+                f'{nova_version()}: {"; ".join(faults)}. Install a release '
+                f'of nova-epyc that supports this Nova.'
+            )
+
+    def install(self) -> None:
+        self.check()
+        with _LOCK:
+            for point in self.points:
+                point.wrap()
+            if self.finish:
+                self.finish()

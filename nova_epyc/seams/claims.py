@@ -1,0 +1,166 @@
+# SPDX-License-Identifier: Apache-2.0
+"""In nova-compute: chooses the pins, inside Nova's claim.
+
+Pins that the driver rewrote later would differ from Nova's accounting, and
+the next guest would land on top of them. The claim runs under the resource
+tracker's lock for every boot and every kind of move.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from nova import exception
+from nova import objects as nova_objects
+from nova.compute import claims
+from oslo_log import log as logging
+
+from nova_epyc import errors
+from nova_epyc.allocation import allocator
+from nova_epyc.allocation import hostmap
+from nova_epyc.allocation import request as request_
+from nova_epyc.allocation import result
+from nova_epyc.allocation import unmarked
+from nova_epyc.guest import distances
+from nova_epyc.seams import affinity
+from nova_epyc.seams import base
+from nova_epyc.seams import encryption
+from nova_epyc.seams import objects
+
+LOG = logging.getLogger(__name__)
+
+
+def _test_numa_topology(
+    original: Callable[..., str | None], claim: Any, node: Any, limit: Any
+) -> str | None:
+    """Set ``claimed_numa_topology``, or return why the guest does not fit."""
+    host_map = getattr(claim.tracker.driver, 'epyc_host_map', None)
+    if not isinstance(host_map, hostmap.HostMap):
+        return original(claim, node, limit)
+
+    guest = claim if isinstance(claim, claims.MoveClaim) else claim.instance
+    request = None
+    try:
+        encryption.check_expanded(objects.extra_specs(guest.flavor))
+        if objects.spec_of(guest.flavor).needs_driver:
+            request = objects.request_of(guest.flavor, guest.image_meta)
+    except errors.FlavorError as error:
+        return str(error)
+
+    if request and (refusal := allocator.check(host_map, request)):
+        return f'The guest {refusal.message}'
+    if request and request.spec.level:
+        outcome = _fit(claim, host_map, _topology(node), request, limit)
+        if isinstance(outcome, result.Refusal):
+            return f'The guest {outcome.message}'
+        claim.claimed_numa_topology = objects.instance_topology(
+            guest.flavor, guest.image_meta, outcome
+        )
+        return None
+
+    reason = original(claim, node, limit)
+    if host_map.pack_unmarked and claim.claimed_numa_topology and not reason:
+        _pack(host_map, _topology(node), claim.claimed_numa_topology)
+    return reason
+
+
+def _topology(node: Any) -> Any:
+    stored = objects.field(node, 'numa_topology')
+    return (
+        nova_objects.NUMATopology.obj_from_db_obj(stored) if stored else None
+    )
+
+
+def _fit(
+    claim: Any,
+    host_map: hostmap.HostMap,
+    topology: Any,
+    request: request_.Request,
+    limit: Any,
+) -> result.Placement | result.Refusal:
+    if claim.migration and claim.migration.is_live_migration:
+        request = request.live(
+            _running(claim.context, claim.instance),
+            [cell.pagesize for cell in claim.instance.numa_topology.cells],
+        )
+    nodes = objects.node_states(
+        topology,
+        objects.field(limit, 'cpu_allocation_ratio'),
+        objects.field(limit, 'ram_allocation_ratio'),
+    )
+    rule = affinity.of(
+        topology,
+        objects.field(limit, 'network_metadata'),
+        claim._pci_requests.requests,
+        claim.tracker.pci_tracker.stats,
+    )
+    return allocator.fit(host_map, nodes, request, rule)
+
+
+def _running(context: Any, instance: Any) -> request_.Running:
+    shown = objects.field(instance.vcpu_model, 'topology')
+    return request_.Running(
+        cores_per_die=shown.cores if shown else 1,
+        threads=shown.threads if shown else 1,
+        distances=_source_distances(context, instance),
+    )
+
+
+def _source_distances(context: Any, instance: Any) -> distances.Table | None:
+    cells = instance.numa_topology.cells
+    if len(cells) < 2:
+        return None
+    try:
+        source = nova_objects.ComputeNode.get_by_host_and_nodename(
+            context.elevated(), instance.host, instance.node
+        )
+        text = (source.stats or {}).get(hostmap.STATS_KEY)
+        host = hostmap.decode(text).host if text else None
+    except (exception.NotFound, errors.HostMapError) as error:
+        # They are only a preference.
+        LOG.warning(
+            'Cannot match the NUMA distances of the source host: %s',
+            error,
+            instance=instance,
+        )
+        return None
+    return distances.table(host, [cell.id for cell in cells]) if host else None
+
+
+def _pack(host_map: hostmap.HostMap, topology: Any, claimed: Any) -> None:
+    if not (host_map.host and host_map.offers_l3):
+        return
+    free = {node.id: node.free for node in objects.node_states(topology)}
+    for cell in claimed.cells:
+        vcpus = sorted(cell.cpu_pinning or ())
+        cpus = unmarked.pack(
+            host_map.host,
+            cell.id,
+            free[cell.id],
+            len(vcpus) + len(cell.cpuset_reserved or ()),
+            strays=cell.cpu_thread_policy != 'require',
+        )
+        if cpus:
+            cell.cpu_pinning = dict(zip(vcpus, cpus, strict=False))
+            cell.cpuset_reserved = set(cpus[len(vcpus) :]) or None
+
+
+SEAM = base.Seam(
+    'claim',
+    (
+        *objects.SEAM.points,
+        *affinity.SEAM.points,
+        base.Point(
+            'nova.compute.claims:Claim._test_numa_topology',
+            'self compute_node limit',
+            _test_numa_topology,
+        ),
+        base.Point(
+            'nova.compute.claims:Claim.__init__',
+            'self context instance nodename tracker compute_node pci_requests',
+        ),
+        base.Point(
+            'nova.compute.claims:MoveClaim.__init__',
+            'self context instance nodename flavor image_meta',
+        ),
+    ),
+)

@@ -1,0 +1,27 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The private methods of Nova's libvirt driver that ours overrides or calls.
+
+An override of a method that Nova has renamed would silently never run.
+"""
+
+from nova_epyc.seams import base
+
+_METHODS = {
+    '_check_emulation_arch': 'self image_meta',
+    '_compare_cpu': 'self guest_cpu host_cpu_str instance',
+    '_cpu_config_to_vcpu_model': 'self cpu_config vcpu_model',
+    '_get_guest_config': 'self instance network_info image_meta disk_info '
+    'rescue',
+    '_get_guest_numa_config': 'self instance_numa_topology flavor image_meta',
+    '_init_host_topology': 'self',
+}
+
+SEAM = base.Seam(
+    'libvirt driver',
+    tuple(
+        base.Point(
+            f'nova.virt.libvirt.driver:LibvirtDriver.{name}', parameters
+        )
+        for name, parameters in _METHODS.items()
+    ),
+)

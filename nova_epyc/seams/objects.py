@@ -1,0 +1,144 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Translates between Nova's objects and the allocator's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from nova import objects
+from nova.virt import hardware
+
+from nova_epyc.allocation import request as request_
+from nova_epyc.allocation import result
+from nova_epyc.allocation import spec as spec_
+from nova_epyc.allocation import state
+from nova_epyc.seams import base
+from nova_epyc.topology import cpuset
+
+SEAM = base.Seam(
+    'objects',
+    (
+        base.Point(
+            'nova.virt.hardware:numa_get_constraints', 'flavor image_meta'
+        ),
+        base.Point(
+            'nova.virt.hardware:get_realtime_cpu_constraint',
+            'flavor image_meta',
+        ),
+        base.Point('nova.objects.instance_numa:InstanceNUMACell.cpu_pinning'),
+        base.Point(
+            'nova.objects.instance_numa:InstanceNUMATopology.cpuset_reserved'
+        ),
+        base.Point('nova.objects.numa:NUMAPagesTopology.free'),
+    ),
+)
+
+
+def field(obj: Any, name: str) -> Any:
+    """A field of a Nova object, or None if it is unset."""
+    return getattr(obj, name) if obj is not None and name in obj else None
+
+
+def extra_specs(flavor: Any) -> Mapping[str, str]:
+    return field(flavor, 'extra_specs') or {}
+
+
+def spec_of(flavor: Any) -> spec_.Spec:
+    return spec_.parse(extra_specs(flavor))
+
+
+def _image(image_meta: Any) -> Any:
+    """Nova passes None, or an object without properties, for no image."""
+    if field(image_meta, 'properties') is None:
+        return objects.ImageMeta(properties=objects.ImageMetaProps())
+    return image_meta
+
+
+def request_of(flavor: Any, image_meta: Any) -> request_.Request:
+    """Make a request from a flavor and an image alone.
+
+    The NUMA topology on an instance or a request spec is no source for it:
+    that can carry the pins, fences and page sizes of an earlier host.
+    """
+    image_meta = _image(image_meta)
+    wanted = hardware.numa_get_constraints(flavor, image_meta)
+    numa = request_.Numa()
+    if wanted:
+        realtime = hardware.get_realtime_cpu_constraint(flavor, image_meta)
+        numa = request_.Numa(
+            cells=tuple(
+                request_.Cell(
+                    cpuset.of(cell.total_cpus),
+                    cpuset.of(cell.pcpuset),
+                    cell.memory,
+                    cell.pagesize,
+                )
+                for cell in wanted.cells
+            ),
+            thread_policy=wanted.cells[0].cpu_thread_policy,
+            isolate_emulator=wanted.emulator_threads_isolated,
+            realtime=cpuset.of(realtime or ()),
+        )
+    image = {
+        name: str(value)
+        for name in request_.IMAGE_PROPERTIES
+        if (value := field(image_meta.properties, name)) is not None
+    }
+    return request_.build(
+        flavor.vcpus, flavor.memory_mb, extra_specs(flavor), image, numa
+    )
+
+
+def node_states(
+    host_topology: Any,
+    cpu_ratio: float | None = None,
+    ram_ratio: float | None = None,
+) -> tuple[state.NodeState, ...]:
+    """What is free in a ``NUMATopology``."""
+    nodes = []
+    for cell in host_topology.cells if host_topology else ():
+        dedicated = cpuset.of(cell.pcpuset)
+        pools = []
+        for pages in cell.mempages:
+            free = pages.free
+            pools.append(state.Pool(pages.size_kb, free + pages.used, free))
+        nodes.append(
+            state.NodeState(
+                id=cell.id,
+                dedicated=dedicated,
+                free=dedicated & ~cpuset.of(cell.pinned_cpus),
+                memory_mib=cell.memory,
+                memory_used_mib=cell.memory_usage,
+                pools=tuple(sorted(pools)),
+                shared_cpus=len(cell.cpuset),
+                shared_used=cell.cpu_usage,
+                cpu_ratio=cpu_ratio,
+                ram_ratio=ram_ratio,
+            )
+        )
+    return tuple(nodes)
+
+
+def instance_topology(
+    flavor: Any, image_meta: Any, placement: result.Placement
+) -> Any:
+    """A placement as the ``InstanceNUMATopology`` that Nova accounts for."""
+    topology = hardware.numa_get_constraints(flavor, _image(image_meta))
+    for cell, placed in zip(topology.cells, placement.cells, strict=True):
+        cell.id = placed.node
+        cell.pagesize = placed.page_size
+        cell.cpu_pinning = placed.pins
+        cell.cpuset_reserved = set(cpuset.members(placed.fence)) or None
+    return topology
+
+
+def placed_cells(topology: Any) -> tuple[result.CellPlacement, ...]:
+    """The pins and fences in an ``InstanceNUMATopology``."""
+    return tuple(
+        result.CellPlacement(
+            cell.id,
+            dict(cell.cpu_pinning or {}),
+            cpuset.of(cell.cpuset_reserved or ()),
+            cell.pagesize,
+        )
+        for cell in (topology.cells if topology else ())
+    )

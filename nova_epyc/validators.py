@@ -1,0 +1,40 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Extra spec validators. nova-api fails to start if this fails to import."""
+
+from typing import Any
+
+from nova import exception
+from nova.api.validation.extra_specs import base
+
+from nova_epyc import errors
+from nova_epyc.allocation import vocabulary
+from nova_epyc.seams import api
+from nova_epyc.seams import encryption
+
+
+class _Validator(base.ExtraSpecValidator):
+    """Accepts exactly what the scheduler and the driver can read."""
+
+    def __init__(self, key: vocabulary.Key[Any]) -> None:
+        super().__init__(
+            name=key.name,
+            description=key.description,
+            value={'type': key.type, 'description': key.values},
+        )
+        self._key = key
+
+    def validate(self, name: str, value: str) -> None:
+        try:
+            parsed = self._key.parse(value)
+            if isinstance(parsed, vocabulary.Sev):
+                encryption.check_supported(parsed)
+        except errors.FlavorError as error:
+            raise exception.ValidationError(
+                f'Validation failed; {error}.'
+            ) from None
+
+
+def register() -> list[base.ExtraSpecValidator]:
+    # This entry point is the only one through which nova-api loads us.
+    api.SEAM.install()
+    return [_Validator(key) for key in vocabulary.KEYS]

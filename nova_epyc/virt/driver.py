@@ -1,0 +1,237 @@
+# SPDX-License-Identifier: Apache-2.0
+"""``EpycDriver``: Nova's libvirt driver, aware of L3 domains."""
+
+from typing import Any
+
+from nova import exception
+from nova.objects import fields
+from nova.virt import hardware
+from nova.virt.libvirt import driver
+from oslo_log import log as logging
+
+from nova_epyc import errors
+from nova_epyc.allocation import hostmap
+from nova_epyc.allocation import traits
+from nova_epyc.allocation import vocabulary
+from nova_epyc.allocation.request import Request
+from nova_epyc.guest import cpu_model
+from nova_epyc.guest import distances
+from nova_epyc.guest import emulator
+from nova_epyc.guest import shape as shape_
+from nova_epyc.seams import encryption
+from nova_epyc.seams import objects
+from nova_epyc.seams import services
+from nova_epyc.topology import cpuset
+from nova_epyc.virt import fences
+from nova_epyc.virt import guest_config
+from nova_epyc.virt import survey
+
+LOG = logging.getLogger(__name__)
+
+_MIN_LIBVIRT_MAXPHYSADDR = (8, 7, 0)
+_X86 = (fields.Architecture.X86_64, fields.Architecture.I686)
+
+
+class EpycDriver(driver.LibvirtDriver):
+    """Publishes the host map, and shows guests the truth about their pins.
+
+    It never chooses a pin: the claim seam does. A guest whose flavor has none
+    of our keys gets exactly the stock driver's XML.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        services.install(services.compute())
+        super().__init__(*args, **kwargs)
+        #: The claim seam knows our driver by this.
+        self.epyc_host_map = hostmap.HostMap(host=None)
+        self._epyc_host_cpu = cpu_model.HostCpu()
+
+    def init_host(self, host: str) -> None:
+        super().init_host(host)
+        fences.check(host, self._host.get_hostname())
+
+    def _init_host_topology(self) -> None:
+        # Only now are all CPUs sure to be online. With cpu_power_management
+        # the free ones vanish from the capabilities afterwards.
+        super()._init_host_topology()
+        try:
+            self.epyc_host_map, self._epyc_host_cpu = survey.survey(
+                self._host.get_connection(),
+                self._host.get_capabilities().host.cpu.arch,
+            )
+        except errors.TopologyError as error:
+            raise exception.InvalidConfiguration(f'[epyc] {error}') from None
+
+    def get_available_resource(self, nodename: str) -> dict[str, Any]:
+        resources: dict[str, Any] = super().get_available_resource(nodename)
+        resources['stats'] = {
+            **(resources.get('stats') or {}),
+            hostmap.STATS_KEY: hostmap.encode(self.epyc_host_map),
+        }
+        return resources
+
+    def update_provider_tree(
+        self, provider_tree: Any, nodename: str, allocations: Any = None
+    ) -> None:
+        super().update_provider_tree(
+            provider_tree, nodename, allocations=allocations
+        )
+        present = traits.of_host(self.epyc_host_map)
+        provider_tree.add_traits(nodename, *present)
+        provider_tree.remove_traits(nodename, *(traits.ALL - present))
+
+    def resume_state_on_host_boot(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        super().resume_state_on_host_boot(context, instance, *args, **kwargs)
+        # The guest may have a new shape, which the next live migration reads
+        # from vcpu_model. On this path alone Nova does not save it.
+        if _has_our_keys(instance.flavor):
+            instance.save()
+
+    def _compare_cpu(
+        self, guest_cpu: Any, host_cpu_str: Any, instance: Any
+    ) -> None:
+        # QEMU grants topoext on any AMD host but never reports it, so libvirt
+        # would call every destination incompatible.
+        if (
+            guest_cpu is not None
+            and instance is not None
+            and self._epyc_host_cpu.vendor == 'AMD'
+            and _has_our_keys(instance.flavor)
+        ):
+            guest_cpu = guest_cpu.obj_clone()
+            guest_cpu.features = [
+                each
+                for each in guest_cpu.features
+                if each.name != cpu_model.TOPOEXT
+            ]
+        super()._compare_cpu(guest_cpu, host_cpu_str, instance)
+
+    def _get_guest_numa_config(
+        self, instance_numa_topology: Any, flavor: Any, image_meta: Any
+    ) -> Any:
+        # Live migration builds the destination's pins through this too.
+        numa = super()._get_guest_numa_config(
+            instance_numa_topology, flavor, image_meta
+        )
+        host = self.epyc_host_map.host
+        if (
+            host
+            and numa.cputune
+            and instance_numa_topology.emulator_threads_isolated
+            and vocabulary.L3_PINNING.name in objects.extra_specs(flavor)
+        ):
+            realtime = hardware.get_realtime_cpu_constraint(flavor, image_meta)
+            cell = objects.placed_cells(instance_numa_topology)[0]
+            quiet = emulator.cpus(host, cell, cpuset.of(realtime or ()))
+            # In place: where Nova pins an I/O thread, it shares this set.
+            numa.cputune.emulatorpin.cpuset &= set(cpuset.members(quiet))
+        return numa
+
+    def _get_guest_config(
+        self,
+        instance: Any,
+        network_info: Any,
+        image_meta: Any,
+        disk_info: Any,
+        rescue: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        guest = super()._get_guest_config(
+            instance,
+            network_info,
+            image_meta,
+            disk_info,
+            rescue,
+            *args,
+            **kwargs,
+        )
+        if not _has_our_keys(instance.flavor):
+            return guest
+        try:
+            encryption.check_expanded(instance.flavor.extra_specs)
+            # A rescue image must not reshape the guest.
+            request = objects.request_of(
+                instance.flavor, instance.image_meta if rescue else image_meta
+            )
+            if request.spec.sev and not guest.launch_security:
+                # Nova quietly leaves it out on a host that has no SEV.
+                raise errors.GuestError('needs hw:sev; this host has no SEV')
+            if request.spec.needs_driver and guest.cpu:
+                arch = self._check_emulation_arch(image_meta)
+                self._tune(guest, instance, request, x86=arch in _X86)
+        except errors.GuestError as error:
+            raise exception.Invalid(f'The guest {error}') from None
+        except errors.FlavorError as error:
+            raise exception.Invalid(str(error)) from None
+        return guest
+
+    def _tune(
+        self, guest: Any, instance: Any, request: Request, *, x86: bool
+    ) -> None:
+        spec, host = request.spec, self.epyc_host_map.host
+        cells = objects.placed_cells(instance.numa_topology)
+
+        cpu = guest.cpu
+        shape = shape_.Shape(cpu.sockets, 1, cpu.cores, cpu.threads)
+        if spec.level:
+            shape = shape_.of_pins(self.epyc_host_map, request, cells)
+            guest_config.set_shape(
+                guest, shape if x86 else shape.without_dies()
+            )
+            if not (host and shape_.owns(host, spec.level, cells)):
+                LOG.warning(
+                    'This guest has hw:l3_pinning=%s but does not own whole '
+                    'units: it was placed without nova-epyc. It is shown its '
+                    'pins as they are. Migrate or resize it to isolate it.',
+                    spec.level,
+                    instance=instance,
+                )
+        if spec.distances and host and guest.cpu.numa:
+            table = distances.table(host, [cell.node for cell in cells])
+            if table:
+                guest_config.set_distances(guest, table)
+        if spec.static_memory or (
+            spec.static_memory is None and guest_config.has_huge_pages(guest)
+        ):
+            guest_config.make_memory_static(guest)
+        if x86:
+            self._tune_x86(guest, instance, request, shape)
+        instance.vcpu_model = self._cpu_config_to_vcpu_model(
+            guest.cpu, instance.vcpu_model
+        )
+
+    def _tune_x86(
+        self, guest: Any, instance: Any, request: Request, shape: shape_.Shape
+    ) -> None:
+        host = self.epyc_host_map.host
+        cpu = cpu_model.choose(
+            request.spec.cpu_model,
+            guest_config.get_cpu(guest),
+            self._epyc_host_cpu,
+            host.generation if host else None,
+        )
+        guest_config.set_cpu(guest, cpu)
+        model = cpu.model or self._epyc_host_cpu.model
+        if request.spec.level and cpu_model.hides_dies(model, shape):
+            LOG.warning(
+                'Under the %s CPU model a Linux guest takes every 8 APIC ids '
+                'to share an L3, and this guest has smaller dies. Give it '
+                'dies of at least 3 cores with both threads, or a newer '
+                'model.',
+                model,
+                instance=instance,
+            )
+        guest_config.reach_all_vcpus(guest, shape)
+        guest_config.reach_all_memory(
+            guest,
+            has_maxphysaddr=self._host.has_min_version(
+                _MIN_LIBVIRT_MAXPHYSADDR
+            ),
+        )
+
+
+def _has_our_keys(flavor: Any) -> bool:
+    return not vocabulary.NAMES.isdisjoint(objects.extra_specs(flavor))

@@ -1,0 +1,91 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Learns the host from libvirt, once, at start-up."""
+
+from typing import Any
+
+from nova.objects import fields
+from nova.virt.libvirt import driver
+from nova.virt.libvirt import utils
+from oslo_log import log as logging
+
+from nova_epyc import conf
+from nova_epyc import errors
+from nova_epyc.allocation import hostmap
+from nova_epyc.guest import cpu_model
+from nova_epyc.topology import capabilities
+from nova_epyc.topology import model
+
+CONF = conf.CONF
+LOG = logging.getLogger(__name__)
+
+
+def survey(
+    connection: Any, arch: str
+) -> tuple[hostmap.HostMap, cpu_model.HostCpu]:
+    """Read the host. One that cannot be read still serves other flavors.
+
+    :raises TopologyError: if ``[epyc] ccx_per_ccd`` does not suit it.
+    """
+    host = None
+    host_cpu = cpu_model.HostCpu()
+    if CONF.libvirt.virt_type in ('kvm', 'qemu'):
+        host = _topology(connection.getCapabilities())
+        if arch == fields.Architecture.X86_64:
+            host_cpu = _host_cpu(connection, arch)
+    host_map = hostmap.HostMap(
+        host=host,
+        dedicated=bool(CONF.compute.cpu_dedicated_set),
+        max_die_cores=CONF.epyc.max_die_cores,
+        pack_unmarked=CONF.epyc.pack_unmarked_guests,
+        machine_type=utils.get_default_machine_type(arch) or '',
+        cpu_models=cpu_model.offered(
+            host_cpu, host.generation if host else None
+        ),
+    )
+    if host and host_map.offers_l3:
+        LOG.info(
+            'This host has %(l3s)d L3 domains in %(ccds)d CCDs (source: '
+            '%(source)s) on %(nodes)d NUMA nodes.',
+            {
+                'l3s': len(host.l3_domains),
+                'ccds': len(host.ccds),
+                'source': host.ccd_source,
+                'nodes': len(host.nodes),
+            },
+        )
+    else:
+        LOG.warning(
+            'This host will take no guest with hw:l3_pinning: %s.',
+            'libvirt reports no L3 domains'
+            if host_map.dedicated
+            else '[compute] cpu_dedicated_set is not set',
+        )
+    return host_map, host_cpu
+
+
+def _topology(xml: str) -> model.Host | None:
+    try:
+        host = capabilities.read(xml)
+    except errors.TopologyError as error:
+        LOG.warning("Cannot read libvirt's capabilities: %s", error)
+        return None
+    if CONF.epyc.ccx_per_ccd:
+        # Here a failure is the option's fault, and should be heard.
+        return capabilities.read(xml, CONF.epyc.ccx_per_ccd)
+    return host
+
+
+def _host_cpu(connection: Any, arch: str) -> cpu_model.HostCpu:
+    try:
+        return cpu_model.read(
+            connection.getDomainCapabilities(
+                None, arch, 'q35', CONF.libvirt.virt_type, 0
+            )
+        )
+    except (driver.libvirt.libvirtError, errors.TopologyError) as error:
+        LOG.warning(
+            "Cannot read libvirt's domain capabilities, so guests keep the "
+            'CPU model of nova.conf: %s',
+            error,
+        )
+        return cpu_model.HostCpu()
