@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Tempest tests of nova-epyc. They need neither Nova nor ``nova_epyc``."""

@@ -1,0 +1,45 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The API validates our extra specs. These tests need no special hardware."""
+
+from tempest.lib import decorators
+from tempest.lib import exceptions
+
+from nova_epyc_tempest_plugin.tests import base
+
+
+class ExtraSpecsTest(base.BaseEpycTest):
+    @decorators.idempotent_id('ad6a43ea-8c0b-4755-860c-4da913f868cc')
+    def test_good_values_are_stored(self) -> None:
+        specs = {
+            'hw:cpu_policy': 'dedicated',
+            'hw:l3_pinning': 'ccx',
+            'hw:l3_domains': '2',
+            'hw:l3_max_fenced': '16',
+            'hw:l3_topology': 'sockets',
+            'hw:numa_distances': 'false',
+            'hw:epyc_cpu_model': 'EPYC-Rome',
+            'hw:static_memory': 'false',
+            'hw:sev': 'false',
+        }
+        flavor = self.flavor(4, specs)
+        stored = self.admin_flavors_client.list_flavor_extra_specs(flavor)
+        self.assertEqual(specs, stored['extra_specs'])
+
+    @decorators.attr(type=['negative'])
+    @decorators.idempotent_id('78941061-5dfd-4617-87ee-18853175dd60')
+    def test_bad_values_are_refused(self) -> None:
+        # Nova without us refuses the keys themselves, and fails here.
+        flavor = self.flavor(2, {'hw:l3_pinning': 'core'})
+        for key, value in (
+            ('hw:l3_pinning', 'socket'),
+            ('hw:l3_domains', '0'),
+            ('hw:l3_max_fenced', '-1'),
+            ('hw:sev', 'maybe'),
+        ):
+            error = self.assertRaises(
+                exceptions.BadRequest,
+                self.admin_flavors_client.set_flavor_extra_spec,
+                flavor,
+                **{key: value},
+            )
+            self.assertIn(key, str(error))
