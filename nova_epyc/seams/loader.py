@@ -33,9 +33,9 @@ class DriverFinder:
         return None
 
     def exec_module(self, module: 'ModuleType') -> None:
-        from nova_epyc.virt import driver
+        from nova_epyc.virt.driver import EpycDriver
 
-        vars(module)['EpycDriver'] = driver.EpycDriver
+        vars(module)['EpycDriver'] = EpycDriver
 
 
 def install() -> None:

@@ -27,7 +27,9 @@ def check(host: str, node: str) -> None:
     for instance, topology in _holdings(host, node):
         flavors = instance.flavor, instance.old_flavor, instance.new_flavor
         lost = ~dedicated & cpuset.union(
-            cell.owned for cell in objects.placed_cells(topology)
+            # Nova itself pins guests on a host that lacks the option.
+            cell.owned if dedicated else cell.fence
+            for cell in objects.placed_cells(topology)
         )
         if lost and any(
             vocabulary.L3_PINNING.name in objects.extra_specs(flavor)

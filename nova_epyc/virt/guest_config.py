@@ -73,7 +73,7 @@ def reach_all_vcpus(guest: Any, shape: Shape) -> None:
                 f'reach {addressing.highest_apic_id(shape)}; it would get '
                 f'{device.model}'
             )
-    # QEMU's Intel IOMMU serves AMD guests too, and libvirt has EIM on no other.
+    # QEMU's Intel IOMMU serves AMD guests too, and it alone has EIM.
     iommu = config.LibvirtConfigGuestIOMMU()
     iommu.model = 'intel'
     iommu.interrupt_remapping = iommu.eim = True

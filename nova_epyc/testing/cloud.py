@@ -1,0 +1,318 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Nova's API, conductor, scheduler, Placement and computes, in one process.
+
+Import this before anything else of Nova: as in Nova's own functional tests,
+that settles whether the process runs on eventlet or on native threads.
+"""
+
+import nova.tests.functional  # isort: skip
+
+from collections.abc import Callable, Iterator, Mapping
+import contextlib
+import copy
+import functools
+import logging
+import pathlib
+import sys
+import threading
+import time
+from typing import Any, Self
+import uuid
+
+import fixtures
+import nova.conf
+from nova import context as nova_context
+from nova import objects
+from nova.tests.functional.libvirt import base
+
+from nova_epyc import conf
+from nova_epyc.testing import hypervisor
+from nova_epyc.testing import machine as machine_
+from nova_epyc.topology import cpuset
+
+#: A server or a flavor, as the REST API shows it.
+Json = dict[str, Any]
+
+FILTER = 'nova_epyc.scheduler.filters.EpycTopologyFilter'
+WEIGHER = 'nova_epyc.scheduler.weights.EpycWeigher'
+
+_TIMEOUT = 300
+# Every reader of a host's CPU sets, once its service has started.
+_READS_CPU_SETS = (
+    '_get_guest_config',
+    '_get_live_migrate_numa_info',
+    'get_available_resource',
+    'update_provider_tree',
+)
+
+
+def use_wheel_paste_config(case: Any) -> None:
+    """Nova's fixtures look for api-paste.ini in a source tree."""
+    roots = pathlib.Path(sys.prefix), pathlib.Path(nova.__path__[0]).parent
+    for root in roots:
+        if (path := root / 'etc/nova/api-paste.ini').exists():
+            case.flags(api_paste_config=str(path), group='wsgi')
+
+
+class Cloud(base.ServersTestBase):
+    """A test case that is a cloud. It starts with no compute node."""
+
+    ADMIN_API = True
+    microversion = 'latest'
+    #: Whether the scheduler has our filter and weigher, or Nova's filter.
+    EPYC_SCHEDULER = True
+    LOG_LEVEL = logging.INFO
+
+    @classmethod
+    @contextlib.contextmanager
+    def running(cls) -> Iterator[Self]:
+        """Run one outside a test runner."""
+        cloud = cls('setUp')
+        try:
+            cloud.setUp()
+            yield cloud
+        finally:
+            cloud.doCleanups()
+
+    def setUp(self) -> None:
+        self.hypervisors: dict[str, hypervisor.Hypervisor] = {}
+        self._conf_lock = threading.RLock()
+        self._configured: machine_.Machine | None = None
+        super().setUp()
+        self.ctxt = nova_context.get_admin_context()
+        self.flags(instances=-1, cores=-1, ram=-1, group='quota')
+        self.flags(allow_resize_to_same_host=True)
+        self._patch(
+            'nova.virt.libvirt.LibvirtDriver._get_local_gb_info',
+            lambda *_: {'total': 10000, 'used': 0, 'free': 10000},
+        )
+        self._patch(
+            'nova.virt.libvirt.LibvirtDriver.migrate_disk_and_power_off',
+            lambda driver, context, instance, *args, **kwargs: (
+                driver.power_off(instance) or '[]'
+            ),
+        )
+        self._patch(
+            'nova.virt.libvirt.host.Host.get_online_cpus',
+            lambda host: {
+                cpu
+                for cpu, up in enumerate(host.get_connection().getCPUMap()[1])
+                if up
+            },
+        )
+
+    def _patch(self, name: str, value: object) -> None:
+        self.useFixture(fixtures.MonkeyPatch(name, value))
+
+    def _setup_services(self) -> None:
+        # Formatting Nova's debug log would take most of the time.
+        logging.getLogger().setLevel(self.LOG_LEVEL)
+        use_wheel_paste_config(self)
+        super()._setup_services()
+
+    def _setup_scheduler_service(self) -> Any:
+        options = nova.conf.CONF.filter_scheduler
+        enabled = [*options.enabled_filters, *self.ADDITIONAL_FILTERS]
+        if self.EPYC_SCHEDULER:
+            self.flags(
+                available_filters=[*options.available_filters, FILTER],
+                weight_classes=[*options.weight_classes, WEIGHER],
+                group='filter_scheduler',
+            )
+            enabled.append('EpycTopologyFilter')
+        else:
+            enabled.append('NUMATopologyFilter')
+        self.flags(enabled_filters=enabled, group='filter_scheduler')
+        return self.start_service('scheduler')
+
+    # Hosts
+
+    def add_host(
+        self, name: str, machine: machine_.Machine, cell: str | None = None
+    ) -> hypervisor.Hypervisor:
+        self.hypervisors[name] = hypervisor.Hypervisor(
+            name, machine, self.hypervisors
+        )
+        self._start(name, cell)
+        return self.hypervisors[name]
+
+    def restart_host(self, name: str, **changes: Any) -> None:
+        """Restart nova-compute, with changes to its ``Machine``."""
+        if name in self.computes:
+            self.computes.pop(name).stop()
+            del self.compute_rp_uuids[name]
+        connection = self.hypervisors[name]
+        connection.machine = connection.machine.but(**changes)
+        self._start(name, self.host_mappings[name].cell_mapping.name)
+
+    def _start(self, name: str, cell: str | None) -> None:
+        connection = self.hypervisors[name]
+        machine = connection.machine
+        core = functools.partial(hypervisor.Core, connection)
+        self.flags(compute_driver=machine.driver)
+        self.flags(
+            **{
+                opt.dest: machine.options.get(opt.dest, opt.default)
+                for opt in conf.OPTS
+                if opt.dest != 'weight_multiplier'
+            },
+            group='epyc',
+        )
+
+        def sev(_: Any, model: str = 'sev') -> bool:
+            return model in machine.sev
+
+        with (
+            self._configured_as(machine),
+            fixtures.MonkeyPatch('nova.virt.libvirt.cpu.api.API.core', core),
+            fixtures.MonkeyPatch(
+                'nova.virt.libvirt.host.Host._kernel_supports_amd_sev', sev
+            ),
+        ):
+            self.start_compute(name, cell_name=cell, connection=connection)
+        driver = self.computes[name].driver
+        driver.cpu_api.core = core
+        driver._host._kernel_supports_amd_sev = functools.partial(sev, None)
+        for method in _READS_CPU_SETS:
+            bound = self._configured_as(machine)(getattr(driver, method))
+            setattr(driver, method, bound)
+
+    @contextlib.contextmanager
+    def _configured_as(self, machine: machine_.Machine) -> Iterator[None]:
+        """All computes share one nova.conf, so they take turns with it."""
+        with self._conf_lock:
+            last, self._configured = self._configured, machine
+            sets = machine.dedicated, machine.shared
+            if last is None or (last.dedicated, last.shared) != sets:
+                self.flags(
+                    cpu_dedicated_set=cpuset.to_text(sets[0]) or None,
+                    cpu_shared_set=cpuset.to_text(sets[1]) or None,
+                    group='compute',
+                )
+            yield
+
+    def audit_hosts(self) -> None:
+        """Run the resource tracker's periodic audit, and raise its errors."""
+        for name, service in self.computes.items():
+            with self._in_cell(name) as context:
+                service.manager.rt.update_available_resource(context, name)
+
+    def _in_cell(self, name: str) -> Any:
+        cell = self.host_mappings[name].cell_mapping
+        return nova_context.target_cell(self.ctxt, cell)
+
+    def compute_node(self, name: str) -> Any:
+        with self._in_cell(name) as context:
+            return objects.ComputeNode.get_by_host_and_nodename(
+                context, name, name
+            )
+
+    def host_topology(self, name: str) -> Any:
+        """Nova's accounting of a host, as a ``NUMATopology``."""
+        stored = self.compute_node(name).numa_topology
+        return objects.NUMATopology.obj_from_db_obj(stored)
+
+    # Flavors, images and servers
+
+    def flavor(
+        self, vcpus: int, specs: Mapping[str, object], memory_mib: int = 1024
+    ) -> str:
+        """Create a flavor, and return its id."""
+        flavor_id: str = self._create_flavor(
+            vcpu=vcpus,
+            memory_mb=memory_mib,
+            disk=1,
+            ephemeral=0,
+            extra_spec={key: str(value) for key, value in specs.items()},
+        )
+        return flavor_id
+
+    def image(self, **properties: str) -> str:
+        """Create an image, and return its id."""
+        image = copy.deepcopy(self.glance.image1)
+        image['id'] = image_id = str(uuid.uuid4())
+        image['properties'] = {'architecture': 'x86_64', **properties}
+        image['disk_format'], image['container_format'] = 'raw', 'bare'
+        self.glance.create(None, image)
+        return image_id
+
+    @functools.cached_property
+    def plain_image(self) -> str:
+        return self.image()
+
+    def create(
+        self, flavor: str, image: str | None = None, **fields: Any
+    ) -> Json:
+        """Ask for a server, without waiting for it."""
+        server = {
+            'name': 'guest',
+            'flavorRef': flavor,
+            'imageRef': image or self.plain_image,
+            'networks': 'none',
+            **fields,
+        }
+        created: Json = self.api.post_server({'server': server})
+        return created
+
+    def boot(
+        self, flavor: str, image: str | None = None, **fields: Any
+    ) -> Json:
+        """Create a server, and return it once it is ACTIVE or in ERROR."""
+        return self.settled(self.create(flavor, image, **fields))
+
+    def boot_many(
+        self, flavor: str, count: int, image: str | None = None, **fields: Any
+    ) -> list[Json]:
+        """One multi-create."""
+        reservation = self.create(
+            flavor,
+            image,
+            min_count=count,
+            max_count=count,
+            return_reservation_id=True,
+            **fields,
+        )
+        query = {'reservation_id': reservation['reservation_id']}
+        return [self.settled(s) for s in self.api.get_servers(False, query)]
+
+    def settled(self, server: Json) -> Json:
+        """The server, once Nova has no work in hand for it."""
+
+        def poll() -> Json | None:
+            found: Json = self.api.get_server(server['id'])
+            busy = found['OS-EXT-STS:task_state'] or found['status'] == 'BUILD'
+            return None if busy else found
+
+        return self.wait_for(poll, f'server {server["id"]} to settle')
+
+    def wait_for(self, poll: Callable[[], Json | None], what: str) -> Json:
+        deadline = time.monotonic() + _TIMEOUT
+        while not (found := poll()):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f'waited too long for {what}')
+            time.sleep(0.05)
+        return found
+
+    def act(self, server: Json, action: str, body: Json | None = None) -> Json:
+        """Post a server action, and return the server once it has settled."""
+        self.api.post_server_action(server['id'], {action: body})
+        return self.settled(server)
+
+    def delete(self, server: Json) -> None:
+        self.api.delete_server(server['id'])
+        self._wait_until_deleted(server)
+
+    def instance(self, server: Json) -> Any:
+        """Nova's own record of a server."""
+        mapping = objects.InstanceMapping.get_by_instance_uuid(
+            self.ctxt, server['id']
+        )
+        with nova_context.target_cell(self.ctxt, mapping.cell_mapping) as cell:
+            return objects.Instance.get_by_uuid(
+                cell, server['id'], ['flavor', 'numa_topology', 'vcpu_model']
+            )
+
+    def xml(self, server: Json) -> str:
+        """The XML that libvirt was last given for a server."""
+        host = self.api.get_server(server['id'])['OS-EXT-SRV-ATTR:host']
+        return self.hypervisors[host].domains()[server['id']]
