@@ -4,7 +4,7 @@
 import codecs
 import json
 import re
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from nova_epyc import errors
 
@@ -63,7 +63,6 @@ def json_object(text: str) -> dict[str, Any]:
         raise errors.InputError('not a JSON object')
     decoder = json.JSONDecoder()
     try:
-        value: dict[str, Any]
         value, end = decoder.raw_decode(text, start.end() - 1)
     except (ValueError, RecursionError) as error:
         raise errors.InputError(
@@ -71,4 +70,4 @@ def json_object(text: str) -> dict[str, Any]:
         ) from None
     if re.search(r'^[ \t]*+[{}]', text[end:], re.MULTILINE):
         raise errors.InputError('more JSON follows the first object')
-    return value
+    return cast(dict[str, Any], value)

@@ -1,0 +1,186 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Whether Nova would put a guest on a host: service, Placement, allocator."""
+
+import collections
+from collections.abc import Sequence
+import dataclasses
+import enum
+from typing import NamedTuple
+
+from nova_epyc.allocation import allocator
+from nova_epyc.allocation import hostmap
+from nova_epyc.allocation import request as request_
+from nova_epyc.allocation import result
+from nova_epyc.allocation import state
+from nova_epyc.cloud import model
+from nova_epyc.cloud import plain
+from nova_epyc.cloud import resources
+
+# Those that are followed here, or that judge only an image or a hint.
+_KNOWN_FILTERS = frozenset(
+    {
+        'AggregateInstanceExtraSpecsFilter',
+        'AggregateTypeAffinityFilter',
+        'AllHostsFilter',
+        'AvailabilityZoneFilter',
+        'ComputeCapabilitiesFilter',
+        'ComputeFilter',
+        'DifferentHostFilter',
+        'EpycTopologyFilter',
+        'ImagePropertiesFilter',
+        'NUMATopologyFilter',
+        'PciPassthroughFilter',
+        'SameHostFilter',
+        'ServerGroupAffinityFilter',
+        'ServerGroupAntiAffinityFilter',
+    }
+)
+_UNFOLLOWED_KEYS = ('pci_passthrough:', 'accel:', 'capabilities:', 'hw:pmem')
+
+
+class Code(enum.StrEnum):
+    """Why a host is refused before the allocator is asked."""
+
+    UNAVAILABLE = 'unavailable'
+    AGGREGATE = 'aggregate'
+    TRAIT = 'trait'
+    RESOURCES = 'resources'
+
+
+class Miss(NamedTuple):
+    """As the allocator's ``Refusal``, with the reasons above as well."""
+
+    code: str
+    message: str
+    shortfall: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Ask:
+    """A guest that is yet to be placed."""
+
+    flavor: model.Flavor
+    request: request_.Request
+    volume_backed: bool = False
+    needs: resources.Needs = dataclasses.field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        needs = resources.needs(self.flavor, self.request, self.volume_backed)
+        object.__setattr__(self, 'needs', needs)
+
+
+def caveats(cloud: model.Cloud, flavors: Sequence[model.Flavor]) -> list[str]:
+    """What Nova weighs and a snapshot cannot; it may refuse more hosts."""
+    found = [name for name in cloud.filters if name not in _KNOWN_FILTERS]
+    for flavor in flavors:
+        found += [
+            key
+            for key in flavor.extra_specs
+            if key.startswith(_UNFOLLOWED_KEYS)
+        ]
+    return list(dict.fromkeys(found))
+
+
+class Room:
+    """What is left on a host as imagined guests arrive."""
+
+    def __init__(self, host: model.Host) -> None:
+        self.host = host
+        self.nodes = host.nodes
+        self._taken: collections.Counter[str] = collections.Counter()
+
+    def admit(self, ask: Ask) -> result.Placement | Miss:
+        if miss := self._barred(ask):
+            return miss
+        # Before Placement's totals, since its reason is the more exact.
+        answer = self._fit(self.nodes, ask.request)
+        if isinstance(answer, result.Refusal):
+            return Miss(*answer)
+        for stock in self._stocks(ask):
+            if not stock.guests:
+                return _short(stock)
+        return answer
+
+    def take(self, ask: Ask, placement: result.Placement) -> None:
+        self.nodes = state.consume(self.nodes, ask.request, placement)
+        self._taken.update(ask.needs.amounts)
+
+    def free(self, resource_class: str) -> int:
+        found = (
+            p.inventories.get(resource_class) for p in self.host.providers
+        )
+        unused = sum(each.capacity - each.used for each in found if each)
+        return unused - self._taken[resource_class]
+
+    def count(self, ask: Ask) -> int:
+        """How many such guests Nova would boot here, one after another."""
+        if self._barred(ask):
+            return 0
+        most = min((stock.guests for stock in self._stocks(ask)), default=0)
+        request = ask.request
+        if not request.cells:
+            return most
+        # Guests of one cell fill each node whatever the others hold, and a
+        # fit on one node is the quicker.
+        single = len(request.cells) == 1
+        groups = [(n,) for n in self.nodes] if single else [self.nodes]
+        count = 0
+        for nodes in groups:
+            while count < most:
+                answer = self._fit(nodes, request)
+                if isinstance(answer, result.Refusal):
+                    break
+                nodes = state.consume(nodes, request, answer)
+                count += 1
+        return count
+
+    def _barred(self, ask: Ask) -> Miss | None:
+        """A reason that no amount of free space would lift."""
+        host = self.host
+        if host.unavailable:
+            return Miss(Code.UNAVAILABLE, host.unavailable)
+        if ask.request.spec.needs_driver:
+            if isinstance(host.host_map, result.Refusal):
+                return Miss(*host.host_map)
+            if refusal := allocator.check(host.host_map, ask.request):
+                return Miss(*refusal)
+        if ask.flavor.name in host.barred_flavors:
+            return Miss(
+                Code.AGGREGATE, "its aggregates' metadata rules the flavor out"
+            )
+        traits = frozenset().union(*(each.traits for each in host.providers))
+        if lacking := ask.needs.required - traits:
+            return Miss(Code.TRAIT, f'needs trait {min(lacking)}')
+        if unwanted := ask.needs.forbidden & host.traits:
+            return Miss(Code.TRAIT, f'needs a host without {min(unwanted)}')
+        return None
+
+    def _fit(
+        self, nodes: Sequence[state.NodeState], request: request_.Request
+    ) -> result.Placement | result.Refusal:
+        host_map = self.host.host_map
+        if not isinstance(host_map, hostmap.HostMap):
+            return plain.fit(None, nodes, request)
+        if request.spec.level:
+            return allocator.fit(host_map, nodes, request)
+        return plain.fit(host_map.host, nodes, request)
+
+    def _stocks(self, ask: Ask) -> list[resources.Stock]:
+        return [
+            stock._replace(free=stock.free - self._taken[stock.name])
+            for stock in resources.stocks(self.host.providers, ask.needs)
+        ]
+
+
+def _short(stock: resources.Stock) -> Miss:
+    said = f'needs {stock.needed} {stock.name} in Placement; this host'
+    if stock.max_unit is not None and stock.needed > stock.max_unit:
+        return Miss(
+            Code.RESOURCES, f'{said} gives a guest {stock.max_unit} at most'
+        )
+    free = max(stock.free, 0)
+    return Miss(
+        Code.RESOURCES,
+        f'{said} has {free} free',
+        (stock.needed - free) / (stock.needed + 1),
+    )

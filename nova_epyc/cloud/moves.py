@@ -1,0 +1,71 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What a live migration asks of its destination, beyond free space."""
+
+from collections.abc import Sequence
+
+from nova_epyc.allocation import hostmap
+from nova_epyc.allocation import request as request_
+from nova_epyc.allocation import result
+from nova_epyc.cloud import model
+from nova_epyc.cloud import resources
+from nova_epyc.guest import distances
+from nova_epyc.guest import shape as shape_
+from nova_epyc.topology import generations
+
+_LINEAGE = [each.guest_model for each in generations.GENERATIONS]
+
+
+def obstacle(flavor: model.Flavor, request: request_.Request) -> str | None:
+    """Why Nova would live-migrate such a guest nowhere."""
+    if resources.encryption_model(flavor, request):
+        return 'its memory is encrypted'
+    for key in 'pci_passthrough:alias', 'accel:device_profile', 'hw:pmem':
+        if key in flavor.extra_specs:
+            return f'it has a device from {key}'
+    return None
+
+
+def live_request(
+    source: hostmap.HostMap,
+    request: request_.Request,
+    cells: Sequence[result.CellPlacement],
+    shape: tuple[int, int] | None = None,
+) -> request_.Request:
+    """The request of a running guest.
+
+    :param shape: Its cores per die and threads, if Nova recorded them.
+    """
+    if shape is None:
+        shown = shape_.of_pins(source, request, cells)
+        shape = shown.cores, shown.threads
+    table = None
+    if source.host and request.spec.distances:
+        table = distances.table(source.host, [cell.node for cell in cells])
+    return request.live(
+        request_.Running(*shape, table), [cell.page_size for cell in cells]
+    )
+
+
+def cpu_fault(
+    cpu_model: str | None, source: hostmap.HostMap, target: hostmap.HostMap
+) -> str | None:
+    """Why a destination's CPU cannot run a running guest, if it is plain.
+
+    :param cpu_model: The guest's named model. Without one it has the source
+        host's own.
+    """
+    here = source.host and source.host.generation
+    there = target.host and target.host.generation
+    if cpu_model and target.cpu_models is not None:
+        offered = [name.lower() for name in target.cpu_models]
+        if cpu_model.startswith('EPYC') and cpu_model.lower() not in offered:
+            return f'its CPU model is {cpu_model}, which is not offered there'
+        return None
+    needed = cpu_model or (here and here.guest_model)
+    if (
+        there
+        and needed in _LINEAGE
+        and _LINEAGE.index(needed) > _LINEAGE.index(there.guest_model)
+    ):
+        return f'its CPU is {needed}, which is newer than {there.name.title()}'
+    return None
