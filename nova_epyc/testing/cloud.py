@@ -11,18 +11,20 @@ from collections.abc import Callable, Iterator, Mapping
 import contextlib
 import copy
 import functools
+import gc
 import logging
 import pathlib
 import sys
 import threading
 import time
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 import uuid
 
 import fixtures
 import nova.conf
 from nova import context as nova_context
 from nova import objects
+from nova.scheduler.client import report
 from nova.tests.functional.libvirt import base
 
 from nova_epyc import conf
@@ -30,11 +32,15 @@ from nova_epyc.testing import hypervisor
 from nova_epyc.testing import machine as machine_
 from nova_epyc.topology import cpuset
 
+T = TypeVar('T')
 #: A server or a flavor, as the REST API shows it.
 Json = dict[str, Any]
 
 FILTER = 'nova_epyc.scheduler.filters.EpycTopologyFilter'
 WEIGHER = 'nova_epyc.scheduler.weights.EpycWeigher'
+
+# Nova makes objects so fast that the default spends long collecting them.
+gc.set_threshold(50_000)
 
 _TIMEOUT = 300
 # Every reader of a host's CPU sets, once its service has started.
@@ -52,6 +58,21 @@ def use_wheel_paste_config(case: Any) -> None:
     for root in roots:
         if (path := root / 'etc/nova/api-paste.ini').exists():
             case.flags(api_paste_config=str(path), group='wsgi')
+
+
+_all_allocations = (
+    report.SchedulerReportClient.get_allocations_for_provider_tree
+)
+
+
+def _unless_unread(client: Any, context: Any, node: str) -> Any:
+    """Spare every claim one request to Placement for each guest on the host.
+
+    Nova reads the answers only to reshape or to track PCI devices there.
+    """
+    if nova.conf.CONF.pci.report_in_placement:
+        return _all_allocations(client, context, node)
+    return {}
 
 
 class Cloud(base.ServersTestBase):
@@ -99,6 +120,11 @@ class Cloud(base.ServersTestBase):
                 for cpu, up in enumerate(host.get_connection().getCPUMap()[1])
                 if up
             },
+        )
+        self._patch(
+            'nova.scheduler.client.report.SchedulerReportClient.'
+            'get_allocations_for_provider_tree',
+            _unless_unread,
         )
 
     def _patch(self, name: str, value: object) -> None:
@@ -285,12 +311,14 @@ class Cloud(base.ServersTestBase):
 
         return self.wait_for(poll, f'server {server["id"]} to settle')
 
-    def wait_for(self, poll: Callable[[], Json | None], what: str) -> Json:
+    def wait_for(self, poll: Callable[[], T | None], what: str) -> T:
         deadline = time.monotonic() + _TIMEOUT
+        pause = 0.05
         while not (found := poll()):
             if time.monotonic() > deadline:
                 raise TimeoutError(f'waited too long for {what}')
-            time.sleep(0.05)
+            time.sleep(pause)
+            pause = min(pause * 2, 1.0)
         return found
 
     def act(self, server: Json, action: str, body: Json | None = None) -> Json:
@@ -298,9 +326,16 @@ class Cloud(base.ServersTestBase):
         self.api.post_server_action(server['id'], {action: body})
         return self.settled(server)
 
-    def delete(self, server: Json) -> None:
-        self.api.delete_server(server['id'])
-        self._wait_until_deleted(server)
+    def delete(self, *servers: Json) -> None:
+        for server in servers:
+            self.api.delete_server(server['id'])
+        ids = {server['id'] for server in servers}
+        self.wait_for(
+            lambda: ids.isdisjoint(
+                s['id'] for s in self.api.get_servers(False)
+            ),
+            'servers to be deleted',
+        )
 
     def instance(self, server: Json) -> Any:
         """Nova's own record of a server."""

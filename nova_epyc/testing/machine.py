@@ -38,18 +38,22 @@ class Machine:
         return dataclasses.replace(self, **changes)
 
 
-def named(name: str, kept: str | None = None, **kwargs: Any) -> Machine:
-    """A machine of a known part. See ``topology.parts.named``.
+def of_host(host: model.Host, kept: str | None = None) -> Machine:
+    """A machine whose CPUs are all either shared or dedicated.
 
-    :param kept: The shared CPUs, as a cpulist; the rest are dedicated. The
-        default is the first L3 domain of each socket.
+    :param kept: The shared CPUs, as a cpulist. The default is the first L3
+        domain of each socket.
     """
-    host = parts.named(name, **kwargs)
     firsts = {d.socket: d.cpus for d in reversed(host.l3_domains)}
     shared = cpuset.union(firsts.values())
     if kept is not None:
         shared = cpuset.parse(kept)
     return Machine(host, host.cpus & ~shared, shared)
+
+
+def named(name: str, kept: str | None = None, **kwargs: Any) -> Machine:
+    """A machine of a known part. See ``topology.parts.named``."""
+    return of_host(parts.named(name, **kwargs), kept)
 
 
 def reference() -> Machine:
