@@ -1,0 +1,22 @@
+#!/bin/busybox sh
+# SPDX-License-Identifier: Apache-2.0
+# shellcheck shell=sh
+#
+# The whole of a lab guest: print what the kernel believes about its CPUs,
+# again and again, so that there is a fresh report after a live migration.
+# lab/guests.py reads the reports.
+
+/bin/busybox mkdir /proc /sys
+/bin/busybox mount -t proc proc /proc
+/bin/busybox mount -t sysfs sysfs /sys
+cd /sys/devices/system || exit
+
+while true; do
+    echo "report begin"
+    /bin/busybox grep . /proc/sys/kernel/random/boot_id \
+        cpu/cpu*/topology/thread_siblings_list \
+        cpu/cpu*/cache/index3/shared_cpu_list \
+        node/node*/cpulist node/node*/distance
+    echo "report end"
+    /bin/busybox sleep 5
+done

@@ -1,0 +1,111 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Build the guest images, and read what a guest's kernel reports."""
+
+import dataclasses
+import pathlib
+import re
+import shutil
+import tempfile
+
+from lab import cloud
+from lab import cpulist
+from lab import errors
+from lab import layout
+from lab import processes
+
+# An emulated vCPU can go unscheduled for seconds, which the kernel's timer
+# checks and watchdogs would take for broken hardware.
+_KERNEL_ARGUMENTS = (
+    'console=ttyS0 quiet no_timer_check nowatchdog tsc=reliable '
+    'mitigations=off cryptomgr.notests rcupdate.rcu_cpu_stall_suppress=1'
+)
+# A guest that is stopped in mid-report leaves a beginning with no end.
+_REPORT = re.compile(r'report begin((?:(?!report begin).)*?)report end', re.S)
+
+Groups = set[frozenset[int]]
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """A guest's topology, as its own sysfs gives it."""
+
+    boot_id: str
+    cores: Groups
+    l3s: Groups
+    #: The vCPUs of each NUMA cell, in order.
+    cells: list[frozenset[int]]
+    distances: list[list[int]]
+
+
+def upload_images() -> None:
+    """Put the reporting image and the blank one into glance."""
+    with tempfile.TemporaryDirectory(dir=layout.RUN) as name:
+        scratch = pathlib.Path(name)
+        disk = scratch / 'disk'
+        disk.write_bytes(bytes(1024 * 1024))
+        kernel = _upload('kernel', layout.KERNEL, 'aki', 'aki')
+        ramdisk = _upload('initramfs', _initramfs(scratch), 'ari', 'ari')
+        _upload(cloud.BLANK_IMAGE, disk, 'raw', 'bare')
+        _upload(
+            *(cloud.REPORTING_IMAGE, disk, 'raw', 'bare'),
+            f'--property=kernel_id={kernel}',
+            f'--property=ramdisk_id={ramdisk}',
+            f'--property=os_command_line={_KERNEL_ARGUMENTS}',
+        )
+
+
+def _initramfs(scratch: pathlib.Path) -> pathlib.Path:
+    tree = scratch / 'tree'
+    (tree / 'bin').mkdir(parents=True)
+    shutil.copy('/bin/busybox', tree / 'bin')
+    shutil.copy(layout.LAB / 'guest-init.sh', tree / 'init')
+    (tree / 'init').chmod(0o755)
+    archive = scratch / 'initramfs'
+    processes.run(
+        ['cpio', '--create', '--format=newc', '-D', tree, '-O', archive],
+        stdin='bin\nbin/busybox\ninit\n',
+    )
+    return archive
+
+
+def _upload(
+    name: str, path: pathlib.Path, disk: str, container: str, *options: str
+) -> str:
+    image = cloud.openstack_json(
+        *('image', 'create', name, '--public', f'--file={path}', *options),
+        *(f'--disk-format={disk}', f'--container-format={container}'),
+    )
+    return str(image['id'])
+
+
+def next_view(server: str) -> View:
+    """Wait for a report that the guest begins after this call."""
+    # Watching the file is cheap; the answer still comes through the API.
+    console = layout.INSTANCES / server / 'console.log'
+    offset = console.stat().st_size
+    processes.wait_for(
+        f'the kernel of server {server} to report',
+        lambda: _REPORT.search(
+            console.read_bytes()[offset:].decode(errors='replace')
+        ),
+    )
+    return parse_view(cloud.openstack('console', 'log', 'show', server))
+
+
+def parse_view(console: str) -> View:
+    """Read the last whole report in a console log."""
+    reports = _REPORT.findall(console)
+    errors.require(reports, f'no report in the console log:\n{console[-999:]}')
+
+    def values(file: str) -> list[str]:
+        found = re.findall(rf'/{file}:([^\r\n]+)', reports[-1])
+        errors.require(found, f'the guest has no {file}:\n{reports[-1]}')
+        return found
+
+    return View(
+        boot_id=values('boot_id')[0],
+        cores=set(map(cpulist.parse, values('thread_siblings_list'))),
+        l3s=set(map(cpulist.parse, values('shared_cpu_list'))),
+        cells=list(map(cpulist.parse, values('cpulist'))),
+        distances=[list(map(int, row.split())) for row in values('distance')],
+    )

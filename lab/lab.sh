@@ -1,0 +1,121 @@
+#!/bin/bash
+# SPDX-License-Identifier: Apache-2.0
+#
+# Install what the lab needs, then run it. See doc/source/lab.rst.
+#
+# NOVA_EPYC_LAB_DIR    where the lab keeps its files
+# NOVA_EPYC_LAB_WHEEL  a wheel to test, in place of one built from this tree
+
+set -o errexit -o nounset -o pipefail
+
+SOURCE=$(dirname "$(dirname "$(readlink -f "$0")")")
+NOVA_EPYC_LAB_DIR=$(readlink -m "${NOVA_EPYC_LAB_DIR:-/var/lib/nova-epyc-lab}")
+export NOVA_EPYC_LAB_DIR
+VENV=$NOVA_EPYC_LAB_DIR/venv
+PACKAGES=(
+    busybox-static cpio gcc iproute2 libc6-dev libvirt-clients libvirt-daemon
+    libvirt-daemon-system libvirt-dev mariadb-server ovmf pkg-config procps
+    qemu-system-x86 qemu-utils rabbitmq-server util-linux
+)
+
+# Without bytecode, every service and every client call compiles its imports.
+unset PYTHONDONTWRITEBYTECODE PYTHONPATH
+
+function fail {
+    echo "lab: $*" >&2
+    exit 2
+}
+
+function lab {
+    # -P keeps the source tree's nova_epyc from hiding the wheel's.
+    "$VENV/bin/python" -P -m lab "$@"
+}
+
+function install_debian_packages {
+    local package missing=()
+    for package in "${PACKAGES[@]}"; do
+        if [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>&1) \
+                != installed ]]; then
+            missing+=("$package")
+        fi
+    done
+    if (( ${#missing[@]} )); then
+        apt-get update -qq
+        DEBIAN_FRONTEND=noninteractive \
+            apt-get install -qq --no-install-recommends "${missing[@]}"
+    fi
+}
+
+# The guests' kernel is unpacked, not installed: this machine does not boot it.
+function fetch_guest_kernel {
+    [[ -f $NOVA_EPYC_LAB_DIR/vmlinuz ]] && return
+    local package
+    apt-get update -qq
+    package=$(apt-cache depends linux-image-cloud-amd64 |
+        awk '/Depends: linux-image/ { print $2 }')
+    [[ -n $package ]] || fail "apt knows no linux-image-cloud-amd64"
+    env --chdir "$SCRATCH" \
+        apt-get download -qq -o APT::Sandbox::User=root "$package"
+    dpkg-deb --fsys-tarfile "$SCRATCH"/linux-image-*.deb |
+        tar -xO --wildcards './boot/vmlinuz-*' > "$SCRATCH/vmlinuz"
+    mv "$SCRATCH/vmlinuz" "$NOVA_EPYC_LAB_DIR/vmlinuz"
+}
+
+function uv_pip_install {
+    "$VENV/bin/uv" pip install --quiet --python "$VENV/bin/python" "$@"
+}
+
+function install_openstack {
+    if [[ ! -x $VENV/bin/uv ]]; then
+        python3 -m venv "$VENV"
+        "$VENV/bin/pip" install --quiet --disable-pip-version-check uv
+    fi
+    uv_pip_install --requirement "$SOURCE/lab/requirements.txt"
+    ln -sfn "$SOURCE/lab" "$("$VENV/bin/python" -c \
+        'import sysconfig; print(sysconfig.get_path("purelib"))')/lab"
+}
+
+function install_wheel {
+    local wheel=${NOVA_EPYC_LAB_WHEEL:-}
+    if [[ -z $wheel ]]; then
+        "$VENV/bin/uv" build --quiet --python "$VENV/bin/python" \
+            --out-dir "$SCRATCH" "$SOURCE"
+        wheel=$(echo "$SCRATCH"/*.whl)
+    fi
+    uv_pip_install --reinstall-package nova-epyc "$wheel"
+}
+
+function install_everything {
+    command -v apt-get > /dev/null || fail "needs Debian's packages"
+    [[ -z ${NOVA_EPYC_LAB_WHEEL:-} || -f $NOVA_EPYC_LAB_WHEEL ]] ||
+        fail "NOVA_EPYC_LAB_WHEEL: no such file: $NOVA_EPYC_LAB_WHEEL"
+    if [[ -x $VENV/bin/python ]] && lab status &> /dev/null; then
+        fail "the lab is already up; stop it with: $0 down"
+    fi
+    echo "lab: installing into $NOVA_EPYC_LAB_DIR"
+    mkdir -p "$NOVA_EPYC_LAB_DIR"
+    SCRATCH=$(mktemp -d)
+    trap 'rm -rf "$SCRATCH"' EXIT
+    install_debian_packages
+    fetch_guest_kernel
+    install_openstack
+    install_wheel
+    rm -rf "$SCRATCH"
+}
+
+[[ $EUID == 0 ]] || fail "needs root, to make namespaces and run libvirtd"
+[[ $# != 0 ]] || set -- run
+
+case $1 in
+    run | up)
+        install_everything
+        ;;
+    check | down | exec | status)
+        [[ -x $VENV/bin/python ]] || fail "not installed; start it with: $0 up"
+        ;;
+    *)
+        fail "usage: $0 run [SCENARIO...] | up | check [SCENARIO...] |" \
+            "exec [--host HOST] [COMMAND...] | status | down"
+        ;;
+esac
+exec "$VENV/bin/python" -P -m lab "$@"

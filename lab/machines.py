@@ -1,0 +1,78 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The lab's compute hosts.
+
+These descriptions are what the scenarios judge the product by, so they owe
+nothing to its own topology code.
+"""
+
+from collections.abc import Iterable
+import dataclasses
+import os
+
+#: The oldest model in the cloud, so that guests can move both ways.
+GUEST_CPU_MODEL = 'EPYC-Rome'
+
+
+@dataclasses.dataclass(frozen=True)
+class Cpu:
+    """One hardware thread. Cores and L3s are numbered across the machine."""
+
+    id: int
+    node: int
+    l3: int
+    core: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """A compute host, with one NUMA node per socket."""
+
+    name: str
+    address: str
+    cpus: dict[int, Cpu]
+    dedicated: frozenset[int]
+    ccx_per_ccd: int
+    #: Whether the CPUs are made up, so that nothing can be pinned to them.
+    simulated: bool
+
+    @property
+    def nodes(self) -> list[int]:
+        """The NUMA node ids."""
+        return sorted({cpu.node for cpu in self.cpus.values()})
+
+    def distance(self, node: int, other: int) -> int:
+        """Return the ACPI distance between two nodes."""
+        return 10 if node == other else 32
+
+    def sharing(self, level: str, cpus: Iterable[int]) -> set[int]:
+        """Return every CPU in the same core, l3 or node as one of these."""
+        units = {getattr(self.cpus[cpu], level) for cpu in cpus}
+        return {c.id for c in self.cpus.values() if getattr(c, level) in units}
+
+
+def _two_socket_epyc(
+    name: str, address: str, *, cores_per_ccx: int, ccx_per_ccd: int
+) -> Machine:
+    """Describe 2 x 64 cores with SMT, keeping each socket's first CCX."""
+    cpus = {
+        n: Cpu(n, n % 128 // 64, n % 128 // cores_per_ccx, n % 128)
+        for n in range(256)
+    }
+    dedicated = frozenset(n for n in cpus if n % 64 >= cores_per_ccx)
+    return Machine(name, address, cpus, dedicated, ccx_per_ccd, simulated=True)
+
+
+def _real_cpus(name: str, address: str) -> Machine:
+    """Describe two of this machine's CPUs as an L3 domain each."""
+    ids = sorted(os.sched_getaffinity(0))[:2]
+    cpus = {n: Cpu(n, node=0, l3=n, core=n) for n in ids}
+    return Machine(name, address, cpus, frozenset(ids), 1, simulated=False)
+
+
+#: 2 x EPYC 7742, the reference host.
+ROME = _two_socket_epyc('rome', '127.0.0.11', cores_per_ccx=4, ccx_per_ccd=2)
+#: 2 x EPYC 7763.
+MILAN = _two_socket_epyc('milan', '127.0.0.12', cores_per_ccx=8, ccx_per_ccd=1)
+METAL = _real_cpus('metal', '127.0.0.13')
+
+ALL = {machine.name: machine for machine in (ROME, MILAN, METAL)}

@@ -1,0 +1,38 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the lab shows. Each scenario leaves the cloud as it found it."""
+
+from collections.abc import Sequence
+import importlib
+import time
+
+from lab import errors
+from lab import processes
+
+#: Each name's module, which has a ``run`` function. They are imported late,
+#: so that the lab can be stopped whatever state the product is in.
+ALL = {
+    'guest-view': 'guest_view',
+    'real-pins': 'real_pins',
+    'moves': 'moves',
+    'libvirt-xml': 'libvirt_xml',
+    'crash': 'crash',
+    'metadefs': 'metadefs',
+    'tempest': 'gate',
+}
+
+
+def run(names: Sequence[str]) -> bool:
+    """Run scenarios, going on after a failure; tell whether all passed."""
+    failed = 0
+    for name in names:
+        processes.say(f'--- {name}')
+        began = time.monotonic()
+        try:
+            importlib.import_module(f'{__name__}.{ALL[name]}').run()
+        except errors.LabError as exc:
+            failed += 1
+            processes.say(f'FAILED {name}: {exc}')
+        else:
+            processes.say(f'ok {name} ({time.monotonic() - began:.0f} s)')
+    print(f'lab: {len(names) - failed} passed, {failed} failed')
+    return not failed
