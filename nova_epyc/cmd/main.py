@@ -2,32 +2,115 @@
 """The entry point of ``nova-epyc``."""
 
 from collections.abc import Sequence
-import importlib
+import contextlib
 from importlib import metadata
+import logging
+import os
 import sys
+from typing import TextIO
 
 from cliff import app
+from cliff import command
 from cliff import commandmanager
+
+from nova_epyc import errors
 
 #: Each command's class. Its module is imported only when it is needed, and
 #: must not import Nova until the command runs.
 COMMANDS = {
+    'audit': 'nova_epyc.cmd.audit:Audit',
+    'capacity': 'nova_epyc.cmd.capacity:Capacity',
     'demo': 'nova_epyc.cmd.demo:Demo',
+    'drain': 'nova_epyc.cmd.drain:Drain',
+    'explain': 'nova_epyc.cmd.explain:Explain',
+    'flavor check': 'nova_epyc.cmd.flavor_check:FlavorCheck',
+    'host advise': 'nova_epyc.cmd.host_advise:HostAdvise',
+    'host check': 'nova_epyc.cmd.host_check:HostCheck',
+    'plan': 'nova_epyc.cmd.plan:Plan',
+    'snapshot': 'nova_epyc.cmd.snapshot:Snapshot',
+    'topology': 'nova_epyc.cmd.topology:Topology',
     'upgrade check': 'nova_epyc.cmd.upgrade:UpgradeCheck',
 }
 
+#: The command could not answer. 1 is an answer: a finding, or no fit.
+FAILED = 2
+_BROKEN_PIPE = 141
+
+
+class _OneLine(logging.Formatter):
+    """An error is one printable line, whatever its input held."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        error = record.msg
+        if not isinstance(error, Exception) or record.exc_info:
+            return super().format(record)
+        text = str(error)
+        if not isinstance(error, errors.Error | OSError):
+            text = f'{type(error).__name__}: {text} (--debug shows where)'
+        printable = ''.join(c if c.isprintable() else ' ' for c in text)
+        return f'nova-epyc: {printable}'
+
+
+class Shell(app.App):
+    NAME = 'nova-epyc'
+    # Nova's libraries say a great deal at the INFO level.
+    DEFAULT_VERBOSE_LEVEL = 0
+
+    def __init__(
+        self, stdout: TextIO | None = None, stderr: TextIO | None = None
+    ) -> None:
+        manager = commandmanager.CommandManager('nova_epyc.commands')
+        for name, path in COMMANDS.items():
+            manager.commands[name] = metadata.EntryPoint(name, path, '')
+        super().__init__(
+            description='L3-aware placement of Nova guests on AMD EPYC',
+            version=metadata.version('nova-epyc'),
+            command_manager=manager,
+            stdout=stdout,
+            stderr=stderr,
+            deferred_help=True,
+        )
+        self._failed = False
+        self._cleanups = contextlib.ExitStack()
+
+    def run(self, argv: list[str]) -> int:
+        with self._cleanups:
+            status = super().run(argv)
+        return FAILED if self._failed and status == 1 else status
+
+    def configure_logging(self) -> None:
+        root = logging.getLogger()
+        level, before = root.level, set(root.handlers)
+        super().configure_logging()
+        # Put all back afterwards, for a caller that outlives the command.
+        self._cleanups.callback(root.setLevel, level)
+        for handler in set(root.handlers) - before:
+            self._cleanups.callback(root.removeHandler, handler)
+            if not isinstance(handler, logging.FileHandler):
+                handler.setFormatter(_OneLine())
+        if not (self.options.verbose_level or self.options.log_file):
+            root.setLevel(logging.WARNING)
+
+    def interact(self) -> None:
+        self.parser.error('name a command; --help lists them')
+
+    def clean_up(
+        self, cmd: command.Command, result: int, err: BaseException | None
+    ) -> None:
+        self._failed = err is not None
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    manager = commandmanager.CommandManager()
-    for name, path in COMMANDS.items():
-        module, _, cls = path.partition(':')
-        manager.add_command(
-            name, getattr(importlib.import_module(module), cls)
-        )
-    shell = app.App(
-        description='L3-aware placement of Nova guests on AMD EPYC',
-        version=metadata.version('nova-epyc'),
-        command_manager=manager,
-        deferred_help=True,
+    status = Shell().run(
+        list(sys.argv[1:] if argv is None else argv) or ['-h']
     )
-    return shell.run(list(sys.argv[1:] if argv is None else argv) or ['-h'])
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        # Or Python would try again as it exits, and print a traceback.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            return _BROKEN_PIPE
+        print(f'nova-epyc: cannot write: {error.strerror}', file=sys.stderr)
+        return FAILED
+    return status

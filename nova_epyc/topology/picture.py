@@ -63,9 +63,8 @@ def topology(host: model.Host) -> str:
     width = max(len(cpuset.to_text(d.cpus)) for d in host.l3_domains)
 
     def draw(domains: Sequence[model.L3Domain]) -> str:
-        return ' '.join(
-            f'[{cpuset.to_text(domain.cpus):{width}}]' for domain in domains
-        )
+        boxes = (f'[{cpuset.to_text(domain.cpus)}]' for domain in domains)
+        return ' '.join(box.ljust(width + 2) for box in boxes).rstrip()
 
     lines = [summary(host), ccd_origin(host), '', *_rows(host, draw)]
     lines += [f'{_node(n)}, no CPUs' for n in host.nodes if not n.cpus]

@@ -11,7 +11,6 @@ from nova_epyc.topology import hwloc
 from nova_epyc.topology import hypervisor
 from nova_epyc.topology import lscpu
 from nova_epyc.topology import model
-from nova_epyc.topology import parts
 from nova_epyc.topology import sysfs
 from nova_epyc.topology import text as text_
 from nova_epyc.topology import tree
@@ -21,12 +20,6 @@ CAPTURE = '`virsh capabilities`, `lscpu -e` or `lstopo --of xml`'
 # Prompts and the like are short; a format shows itself soon after them.
 _HEAD = 1 << 16
 _XML_ROOT = re.compile(r'<(capabilities|topology|domainCapabilities)[\s>]')
-_XML_START = re.compile(r'<\?xml\s|<!DOCTYPE\s')
-
-
-def is_part(source: str) -> bool:
-    """Whether a source is a part number. A file of that name wins."""
-    return bool(parts.NAME.fullmatch(source)) and not os.path.exists(source)
 
 
 def load(source: str) -> tuple[model.Host, tree.Tree | None]:
@@ -68,7 +61,7 @@ def from_bytes(data: bytes) -> model.Host:
         ) from None
     head = text[:_HEAD]
     if root := _XML_ROOT.search(head):
-        return _from_xml(text, root)
+        return _from_xml(text, root[1])
     if re.search(r'^[ \t]*+\{\s*+"', head, re.MULTILINE):
         return lscpu.read_json(text)
     if lscpu.HEADER.search(head):
@@ -85,16 +78,13 @@ def from_bytes(data: bytes) -> model.Host:
     )
 
 
-def _from_xml(text: str, root: re.Match[str]) -> model.Host:
-    if root[1] == 'domainCapabilities':
+def _from_xml(text: str, root: str) -> model.Host:
+    if root == 'domainCapabilities':
         raise errors.TopologyError(
             'domain capabilities list no CPUs or L3 caches; capture `virsh '
             'capabilities` instead'
         )
-    start = (_XML_START.search(text, 0, root.start()) or root).start()
-    closing = f'</{root[1]}>'
-    end = text.rfind(closing)
-    document = text[start : end + len(closing) if end > 0 else None]
-    if root[1] == 'capabilities':
+    document = text_.xml_document(text, root)
+    if root == 'capabilities':
         return capabilities.read(document)
     return hwloc.read(document)

@@ -71,3 +71,13 @@ def json_object(text: str) -> dict[str, Any]:
     if re.search(r'^[ \t]*+[{}]', text[end:], re.MULTILINE):
         raise errors.InputError('more JSON follows the first object')
     return cast(dict[str, Any], value)
+
+
+def xml_document(text: str, root: str) -> str:
+    """The XML in a text, without any prompt lines around it."""
+    start = re.search(rf'<\?xml\s|<!DOCTYPE\s|<{root}[\s>]', text)
+    closing = f'</{root}>'
+    end = text.rfind(closing)
+    return text[
+        start.start() if start else 0 : end + len(closing) if end > 0 else None
+    ]

@@ -1,0 +1,124 @@
+# SPDX-License-Identifier: Apache-2.0
+"""``nova-epyc capacity``."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nova_epyc import errors
+from nova_epyc.cloud import admission
+from nova_epyc.cloud import capacity
+from nova_epyc.cmd import base
+from nova_epyc.cmd import clouds
+from nova_epyc.cmd import flavors
+
+_SCOPES = ('host', 'project', 'cloud')
+_PROJECT_COLUMNS = ('guests', 'pinned', 'fenced')
+
+
+class Capacity(base.Lister):
+    """Show CPUs pinned, fenced, stranded and free, and what more fits."""
+
+    COLUMNS = ('scope', 'name', *_PROJECT_COLUMNS)
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(
+            '--flavor',
+            action='append',
+            default=[],
+            help=f'count how many more of it would boot: {flavors.CLOUD_HELP}'
+            f'; can be repeated',
+        )
+        flavors.add_image(parser)
+        parser.add_argument(
+            '--scope',
+            action='append',
+            choices=_SCOPES,
+            help='show these rows alone; can be repeated',
+        )
+        parser.add_argument(
+            '--prometheus',
+            metavar='FILE',
+            help="also write metrics for node_exporter's textfile collector",
+        )
+        clouds.add_arguments(parser)
+
+    def report(self, args: argparse.Namespace) -> base.Report:
+        cloud = clouds.load(self, args)
+        wanted = [flavors.find(text, cloud) for text in args.flavor]
+        wanted = list(dict.fromkeys(wanted))
+        names = [flavor.name for flavor in wanted]
+        if len(set(names)) < len(names):
+            raise errors.InputError(
+                'two flavors have one name; tell them apart with name=NAME'
+            )
+        image = flavors.image(args)
+        asks = [admission.Ask(each, each.request(image)) for each in wanted]
+        clouds.warn_of_caveats(cloud, wanted)
+
+        hosts: dict[str, capacity.Usage] = {}
+        for host in self.progress(cloud.hosts):
+            # A service with several nodes, as Ironic's, repeats its name.
+            name = host.node if host.name in hosts else host.name
+            hosts[name] = capacity.of_host(host, asks)
+        projects = capacity.of_projects(cloud.hosts)
+        total = capacity.total(hosts.values(), projects.values())
+        if args.prometheus:
+            from nova_epyc.cloud import prometheus
+
+            metrics = prometheus.render(
+                hosts, projects, len(cloud.unreachable_cells)
+            )
+            base.write_file(args.prometheus, metrics, 0o644)
+
+        usages = {'host': hosts, 'project': projects, 'cloud': {'all': total}}
+        tables = {
+            scope: _rows(scope, usages[scope], names)
+            for scope in _SCOPES
+            if scope in (args.scope or _SCOPES)
+        }
+        return base.Report(
+            '\n\n'.join(_text(*each) for each in tables.items() if each[1]),
+            [row for rows in tables.values() for row in rows],
+        )
+
+
+def _rows(
+    scope: str, usages: Mapping[str, capacity.Usage], flavors: Sequence[str]
+) -> list[dict[str, Any]]:
+    rows = []
+    for name, usage in usages.items():
+        room = {
+            'stranded': usage.stranded,
+            'free': usage.free,
+            'free_ccds': usage.free_ccds,
+            'free_ccxs': usage.free_ccxs,
+            'free_2m_pages': usage.free_pages[2048],
+            'free_1g_pages': usage.free_pages[1024 * 1024],
+            **{f'fits:{flavor}': usage.fits[flavor] for flavor in flavors},
+        }
+        rows.append(
+            {
+                'scope': scope,
+                'name': name,
+                **{key: getattr(usage, key) for key in _PROJECT_COLUMNS},
+                **(dict.fromkeys(room) if scope == 'project' else room),
+            }
+        )
+    return rows
+
+
+def _text(scope: str, rows: Sequence[base.Row]) -> str:
+    keys = [key for key, value in rows[0].items() if isinstance(value, int)]
+    titles = {
+        'free_ccds': 'CCDs',
+        'free_ccxs': 'CCXs',
+        'free_2m_pages': '2M pages',
+        'free_1g_pages': '1G pages',
+    }
+    return base.columns(
+        [
+            [scope, *(titles.get(key, key) for key in keys)],
+            *([row['name'], *(row[key] for key in keys)] for row in rows),
+        ]
+    )
