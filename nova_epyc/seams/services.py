@@ -17,16 +17,24 @@ def scheduler() -> tuple[base.Seam, ...]:
     from nova_epyc.seams import affinity
     from nova_epyc.seams import consume
     from nova_epyc.seams import forced_hosts
+    from nova_epyc.seams import races
     from nova_epyc.seams import request_filter
 
-    return request_filter.SEAM, affinity.SEAM, forced_hosts.SEAM, consume.SEAM
+    return (
+        request_filter.SEAM,
+        affinity.SEAM,
+        forced_hosts.SEAM,
+        consume.SEAM,
+        races.SEAM,
+    )
 
 
 def compute() -> tuple[base.Seam, ...]:
     from nova_epyc.seams import claims
     from nova_epyc.seams import libvirt_driver
+    from nova_epyc.seams import lost_claims
 
-    return claims.SEAM, libvirt_driver.SEAM
+    return claims.SEAM, lost_claims.SEAM, libvirt_driver.SEAM
 
 
 def install(seams: tuple[base.Seam, ...]) -> None:

@@ -21,9 +21,9 @@ from typing import Any, Self, TypeVar
 import uuid
 
 import fixtures
-import nova.conf
 from nova import context as nova_context
 from nova import objects
+import nova.conf
 from nova.scheduler.client import report
 from nova.tests.functional.libvirt import base
 
@@ -202,6 +202,14 @@ class Cloud(base.ServersTestBase):
         for method in _READS_CPU_SETS:
             bound = self._configured_as(machine)(getattr(driver, method))
             setattr(driver, method, bound)
+
+        def cleanup_resize(*args: Any) -> None:
+            # It tells a resize in place from a move by this option.
+            with self._conf_lock:
+                self.flags(host=name)
+                type(driver)._cleanup_resize(driver, *args)
+
+        driver._cleanup_resize = cleanup_resize
 
     @contextlib.contextmanager
     def _configured_as(self, machine: machine_.Machine) -> Iterator[None]:

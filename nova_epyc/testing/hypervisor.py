@@ -53,7 +53,7 @@ class Domain(fakelibvirt.Domain):
         source = self._connection
         if source.fail_migrations:
             self.fail_job()
-            raise _error('this simulated host fails every migration')
+            return
         target = source.peers[parse.urlsplit(uri).hostname]
         target.defineXML(params['destination_xml']).createWithFlags(0)
         self.complete_job()

@@ -1,0 +1,64 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Boots the same servers on a stock cloud and on ours."""
+
+from nova_epyc.testing import cloud  # isort: skip
+
+from collections.abc import Mapping
+import dataclasses
+
+from nova_epyc import errors
+from nova_epyc.seams import objects
+from nova_epyc.testing import machine
+from nova_epyc.topology import cpuset
+from nova_epyc.topology import picture
+
+HOSTS = ('epyc-1', 'epyc-2')
+
+
+@dataclasses.dataclass(frozen=True)
+class Booted:
+    host: str
+    guest: picture.Guest
+    xml: str
+
+
+class _StockCloud(cloud.Cloud):
+    EPYC_SCHEDULER = False
+
+
+def run(
+    servers: Mapping[str, tuple[int, int, str]], *, stock: bool
+) -> dict[str, Booted]:
+    """Boot servers in order, each given as vCPUs, cells and level."""
+    driver = machine.STOCK_DRIVER if stock else machine.EPYC_DRIVER
+    booted = {}
+    with (_StockCloud if stock else cloud.Cloud).running() as nova:
+        for host in HOSTS:
+            nova.add_host(host, machine.reference().but(driver=driver))
+        for name, (vcpus, cells, level) in servers.items():
+            specs = {
+                'hw:cpu_policy': 'dedicated',
+                'hw:mem_page_size': '1GB',
+                'hw:numa_nodes': cells,
+            }
+            if not stock:
+                specs['hw:l3_pinning'] = level
+            flavor = nova.flavor(vcpus, specs, memory_mib=vcpus * 512)
+            server = nova.boot(flavor, name=name)
+            if server['status'] != 'ACTIVE':
+                raise errors.Error(
+                    f'server {name} did not boot: {server.get("fault")}'
+                )
+            placed = objects.placed_cells(nova.instance(server).numa_topology)
+            booted[name] = Booted(
+                server['OS-EXT-SRV-ATTR:host'],
+                picture.Guest(
+                    name,
+                    cpuset.of(
+                        c for each in placed for c in each.pins.values()
+                    ),
+                    cpuset.union(each.fence for each in placed),
+                ),
+                nova.xml(server),
+            )
+    return booted

@@ -1,0 +1,95 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Builds that overtake each other, with the order fixed by hand."""
+
+from nova.compute import rpcapi
+from nova.scheduler.client import report
+
+from tests.functional import base
+
+
+class RaceTest(base.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.flags(
+            build_failure_weight_multiplier=1e6, group='filter_scheduler'
+        )
+        # One free CCX on the host that packing prefers, and three elsewhere.
+        self.add_host('tight', base.rome(sockets=1, kept='0,4,8'))
+        self.add_host('roomy', base.rome(sockets=1))
+        self.small = self.flavor(2, base.l3('ccx'))
+
+    def hold_builds(self):
+        """Keep builds from their hosts, until the result is called."""
+        held = []
+        send = rpcapi.ComputeAPI.build_and_run_instance
+
+        def hold(*args, **kwargs):
+            held.append((args, kwargs))
+
+        def release():
+            self.patch(rpcapi.ComputeAPI, 'build_and_run_instance', send)
+            for args, kwargs in held:
+                send(*args, **kwargs)
+
+        self.patch(rpcapi.ComputeAPI, 'build_and_run_instance', hold)
+        return release
+
+    def outcomes(self, servers):
+        found = [self.settled(server) for server in servers]
+        self.assert_promises()
+        return [base.host_of(server) or server['status'] for server in found]
+
+    def test_builds_in_flight_are_counted(self):
+        self.flags(max_attempts=1, group='scheduler')
+        release = self.hold_builds()
+        servers = [self.create(self.small, host='tight')]
+        servers += [self.create(self.small) for _ in range(4)]
+        release()
+        self.assertEqual(
+            ['tight', 'roomy', 'roomy', 'roomy', 'ERROR'],
+            self.outcomes(servers),
+        )
+        self.assertNotIn('Failed to claim', self.log)
+
+    def test_a_plain_pinned_build_in_flight_is_counted(self):
+        self.flags(max_attempts=1, group='scheduler')
+        release = self.hold_builds()
+        servers = [
+            self.create(self.flavor(22, base.PINNED), host='tight'),
+            self.create(self.small, host='tight'),
+        ]
+        release()
+        self.assertEqual(['tight', 'ERROR'], self.outcomes(servers))
+        self.assertNotIn('Failed to claim', self.log)
+
+    def test_a_build_that_is_overtaken_while_it_allocates(self):
+        self.flags(max_attempts=1, group='scheduler')
+        release = self.hold_builds()
+        allocate = report.SchedulerReportClient.claim_resources
+        servers = []
+
+        def overtake(*args, **kwargs):
+            self.patch(
+                report.SchedulerReportClient, 'claim_resources', allocate
+            )
+            servers.append(self.create(self.small, host='tight'))
+            return allocate(*args, **kwargs)
+
+        self.patch(report.SchedulerReportClient, 'claim_resources', overtake)
+        servers.append(self.create(self.small, host='tight'))
+        release()
+        self.assertEqual(['tight', 'ERROR'], self.outcomes(servers))
+        self.assertEqual(
+            {}, self._get_allocations_by_server_uuid(servers[1]['id'])
+        )
+        self.assertNotIn('Failed to claim', self.log)
+
+    def test_a_lost_claim_does_not_shun_the_host(self):
+        release = self.hold_builds()
+        first = self.create(self.small, host='tight')
+        # Placement has room for it, and the scheduler cannot see the fence.
+        second = self.create(self.flavor(24, base.PINNED), host='tight')
+        release()
+        self.assertEqual(['tight', 'ERROR'], self.outcomes([first, second]))
+        self.assertIn('Failed to claim', self.log)
+        self.assertEqual('0', self.stats('tight')['failed_builds'])
