@@ -16,12 +16,14 @@ _METHODS = {
     '_init_host_topology': 'self',
 }
 
+_DRIVER = 'nova.virt.libvirt.driver:LibvirtDriver'
+_POWER = 'nova.virt.libvirt.cpu.api:API'
+
 SEAM = base.Seam(
     'libvirt driver',
-    tuple(
-        base.Point(
-            f'nova.virt.libvirt.driver:LibvirtDriver.{name}', parameters
-        )
-        for name, parameters in _METHODS.items()
+    (
+        *(base.Point(f'{_DRIVER}.{n}', p) for n, p in _METHODS.items()),
+        base.Point(f'{_POWER}.power_down_all_dedicated_cpus', 'self'),
+        base.Point(f'{_POWER}._power_down', 'self cpus'),
     ),
 )

@@ -47,6 +47,7 @@ _TIMEOUT = 300
 _READS_CPU_SETS = (
     '_get_guest_config',
     '_get_live_migrate_numa_info',
+    'check_can_live_migrate_destination',
     'get_available_resource',
     'update_provider_tree',
 )

@@ -24,6 +24,8 @@ from nova_epyc.seams import services
 from nova_epyc.topology import cpuset
 from nova_epyc.virt import fences
 from nova_epyc.virt import guest_config
+from nova_epyc.virt import holdings
+from nova_epyc.virt import power
 from nova_epyc.virt import survey
 
 LOG = logging.getLogger(__name__)
@@ -42,11 +44,15 @@ class EpycDriver(driver.LibvirtDriver):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         services.install(services.compute())
         super().__init__(*args, **kwargs)
+        self.cpu_api = power.PowerApi()
         #: The claim seam knows our driver by this.
         self.epyc_host_map = hostmap.HostMap(host=None)
         self._epyc_host_cpu = cpu_model.HostCpu()
 
     def init_host(self, host: str) -> None:
+        self.cpu_api.holdings = lambda: holdings.of(
+            host, self._host.get_hostname()
+        )
         super().init_host(host)
         fences.check(host, self._host.get_hostname())
 

@@ -104,6 +104,14 @@ class TestCase(cloud.Cloud):
         self.assertEqual(status, error.response.status_code, str(error))
         return error.response.text
 
+    def failed_reboot(self, server):
+        """Hard-reboot a server that must not start, and return its fault."""
+        # With casts made calls, the driver's error comes back as a 500.
+        self.rejected(500, self.act, server, 'reboot', {'type': 'HARD'})
+        domains = self.hypervisors[host_of(server)].domains()
+        self.assertNotIn(server['id'], domains)
+        return self.settled(server)['fault']['message']
+
     def domain(self, server):
         return oracle.Domain(self.xml(server))
 
@@ -167,8 +175,8 @@ class TestCase(cloud.Cloud):
         self.api.put_service(service['id'], {'status': status})
 
     def assert_valid_xml(self, xml):
-        if not shutil.which('virt-xml-validate'):
-            self.skipTest("libvirt's virt-xml-validate is not installed")
+        if not all(map(shutil.which, ('virt-xml-validate', 'xmllint'))):
+            self.skipTest('virt-xml-validate or xmllint is not installed')
         done = subprocess.run(
             ['virt-xml-validate', '-', 'domain'],
             input=xml,

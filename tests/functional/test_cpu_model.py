@@ -98,6 +98,8 @@ class LargeGuestTest(base.TestCase):
     def test_memory_near_1_tib(self):
         self.flags(max_attempts=1, group='scheduler')
         self.add_host('big', base.rome(memory_gib=8192))
+        # Nova has no validator for its own hw:maxphysaddr keys.
+        self.api.microversion = '2.85'
 
         def bits(gib, **specs):
             flavor = self.flavor(2, base.l3('core', **specs), gib * base.GIB)
@@ -114,6 +116,6 @@ class LargeGuestTest(base.TestCase):
         )
         few = base.l3('core', maxphysaddr_mode='emulate', maxphysaddr_bits=40)
         self.assertIn(
-            'hw:maxphysaddr_bits gives it 40',
+            'hw:maxphysaddr_bits or hw_maxphysaddr_bits gives it 40',
             self.refused(self.flavor(2, few, 1010 * base.GIB)),
         )

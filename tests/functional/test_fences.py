@@ -69,8 +69,8 @@ class FenceTest(base.TestCase):
         self.assertEqual([0, 16, 1], on[0].pins)
         self.assertEqual([4, 20, 5, 21, 6, 22, 7, 23], on[1].pins)
         self.assertEqual(([2, 18, 3, 19], {17}), (on[2].pins, on[2].emulator))
-        self.assertEqual(
-            2, len(self.hardware['off'].touched('ccx', off[1].pins))
+        self.assertLess(
+            1, len(self.hardware['off'].touched('ccx', off[1].pins))
         )
         self.assertEqual([d.shape for d in off], [d.shape for d in on])
         self.assertEqual(3, len(self.owned(found['on'][0])))

@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 import re
 
+from nova.tests.functional.api import client
+
 from nova_epyc.seams import encryption
 from nova_epyc.testing import machine
 from tests.functional import base
@@ -85,13 +87,19 @@ class SevTest(base.TestCase):
         nova = self.active(self.flavor(2, {'hw:mem_encryption': 1}), self.uefi)
         live = {'host': None, 'block_migration': 'auto'}
         for action, body in (('suspend', None), ('os-migrateLive', live)):
-            texts = {
-                self.rejected(409, self.act, server, action, body).replace(
-                    server['id'], ''
-                )
-                for server in (ours, nova)
-            }
-            self.assertEqual(1, len(texts), texts)
+            answers = set()
+            for server in (ours, nova):
+                response = self.assertRaises(
+                    client.OpenStackApiException,
+                    self.act,
+                    server,
+                    action,
+                    body,
+                ).response
+                text = response.text.replace(server['id'], '')
+                answers.add((response.status_code, text))
+            ((_, text),) = answers
+            self.assertIn('not supported for', text)
 
     def test_the_stock_driver_keeps_it_encrypted(self):
         self.add_host('a', base.milan().but(sev=('sev',)))
@@ -111,8 +119,7 @@ class SevTest(base.TestCase):
 
         server = self.active(flavor, self.uefi)
         self.computes['a'].driver._host._supports_amd_sev = False
-        self.rejected(400, self.act, server, 'reboot', {'type': 'HARD'})
-        self.assertIn('no SEV', self.settled(server)['fault']['message'])
+        self.assertIn('no SEV', self.failed_reboot(server))
 
     def test_an_unexpanded_key_is_refused(self):
         self.add_host('a', base.milan().but(sev=('sev',)))
@@ -125,5 +132,4 @@ class SevTest(base.TestCase):
 
         self.assertEqual('error', self.move(server, 'migrate')[1])
         self.assertRegex(self.log, 'No valid host.*hw:sev was not expanded')
-        self.rejected(400, self.act, server, 'reboot', {'type': 'HARD'})
-        self.assertIn('not expanded', self.settled(server)['fault']['message'])
+        self.assertIn('not expanded', self.failed_reboot(server))

@@ -79,5 +79,4 @@ class ValidationTest(base.TestCase):
         self.assertEqual('error', self.move(server, 'migrate')[1])
         self.assertRegex(self.log, 'No valid host.*hw:l3_pinning must be')
         self.assertEqual('error', self.live_migrate(server)[1])
-        self.rejected(400, self.act, server, 'reboot', {'type': 'HARD'})
-        self.assertIn("not 'cxx'", self.settled(server)['fault']['message'])
+        self.assertIn("not 'cxx'", self.failed_reboot(server))

@@ -3,6 +3,8 @@
 
 import re
 
+from nova import exception
+
 from nova_epyc.testing import machine
 from tests.functional import base
 
@@ -127,7 +129,10 @@ class VocabularyTest(base.TestCase):
         server = self.active(self.flavor(2, base.l3('ccd')))
         self.assertEqual(8, len(self.owned(server)))
         error = self.assertRaises(
-            Exception, self.restart_host, 'rome', options={'ccx_per_ccd': 3}
+            exception.InvalidConfiguration,
+            self.restart_host,
+            'rome',
+            options={'ccx_per_ccd': 3},
         )
         self.assertIn('[epyc] ccx_per_ccd = 3 does not divide', str(error))
 

@@ -1,0 +1,108 @@
+# SPDX-License-Identifier: Apache-2.0
+import json
+import unittest
+
+from lxml import etree
+
+from nova_epyc import errors
+from nova_epyc.testing import machine
+from nova_epyc.topology import capabilities
+from nova_epyc.topology import cpuset
+from nova_epyc.topology import parts
+from tests import shared
+
+
+def xml_of(host, offline=0):
+    root = etree.Element('capabilities')
+    root.append(machine.host_element(machine.Machine(host), offline))
+    return etree.tostring(root, encoding='unicode')
+
+
+class RealCapabilitiesTest(unittest.TestCase):
+    def test_every_dump(self):
+        expected = json.loads(shared.read(self, 'expected.json'))
+        names = [name for name in expected if name.startswith('caps-')]
+        self.assertTrue(names)
+        for name in names:
+            host = capabilities.read(shared.read(self, name))
+            found = {
+                'sockets': len(host.sockets),
+                'numa_nodes': len(host.nodes),
+                'logical_cpus': host.cpus.bit_count(),
+                'threads_per_core': host.threads_per_core,
+                'l3_domains': [
+                    cpuset.to_text(d.cpus) for d in host.l3_domains
+                ],
+            }
+            self.assertEqual(expected[name], found, name)
+
+    def test_dies_pages_and_distances(self):
+        genoa = capabilities.read(
+            shared.read(self, 'caps-genoa-2x16c-libvirt-resctrl-amd.xml')
+        )
+        self.assertEqual(('die_id', 8), (genoa.ccd_source, len(genoa.ccds)))
+        self.assertEqual(
+            [(4, 2048), (2048, 4096), (1048576, 6144)],
+            [(pool.size_kib, pool.total) for pool in genoa.nodes[0].pages],
+        )
+        intel = capabilities.read(
+            shared.read(self, 'caps-ctl-intel-4s-l2banks.xml')
+        )
+        self.assertEqual(
+            {0: 20, 1: 10, 2: 20, 3: 20}, intel.nodes[1].distances
+        )
+
+
+class GenerationsTest(unittest.TestCase):
+    def test_ccds_in_every_mode(self):
+        for name, generation, l3s, first_ccd in (
+            ('2x7451', 'naples', 16, '0-5'),
+            ('2x7742', 'rome', 32, '0-7'),
+            ('2x7763', 'milan', 16, '0-7'),
+            ('2x9654', 'genoa', 24, '0-7'),
+            ('2x9754', 'bergamo', 32, '0-15'),
+            ('2x9755', 'turin', 32, '0-7'),
+            ('2x9965', 'turin-dense', 24, '0-15'),
+        ):
+            for nps in parts.NPS_MODES:
+                host = capabilities.read(
+                    xml_of(parts.named(name, nps=nps, smt=False))
+                )
+                self.assertEqual(
+                    (generation, l3s, first_ccd, nps, 'generation'),
+                    (
+                        host.generation.name,
+                        len(host.l3_domains),
+                        cpuset.to_text(host.ccds[0]),
+                        host.nps,
+                        host.ccd_source,
+                    ),
+                )
+
+    def test_an_unknown_cpu_has_one_l3_per_ccd_unless_told(self):
+        xml = xml_of(parts.named('1x7742')).replace('model="49"', 'model="7"')
+        for override, ccds, source in (
+            (None, 16, 'one-l3-each'),
+            (2, 8, 'ccx_per_ccd'),
+        ):
+            host = capabilities.read(xml, override)
+            self.assertEqual((ccds, source), (len(host.ccds), host.ccd_source))
+
+    def test_offline_cpus_are_left_out(self):
+        xml = xml_of(parts.named('1x7302'), cpuset.parse('1,16'))
+        host = capabilities.read(
+            xml.replace('</cpus>', '<cpu id="1"/></cpus>')
+        )
+        self.assertEqual('0,17', cpuset.to_text(host.l3_domains[0].cpus))
+
+    def test_contradictions(self):
+        xml = xml_of(parts.named('1x7302'))
+        for old, new, why in (
+            ('cpus="0-1,16-17"', 'cpus="0-2,16-18"', 'CPU 2 is in two L3'),
+            ('cpus="0-1,16-17"', 'cpus="0,16"', 'CPUs 1,17 are in no L3'),
+            ('cpus="0-1,16-17"', 'cpus="0-4000000000"', 'limit'),
+            ('socket_id="0"', 'socket_id="x"', 'needs a number'),
+            ('</capabilities>', '', 'truncated'),
+        ):
+            with self.assertRaisesRegex(errors.TopologyError, why):
+                capabilities.read(xml.replace(old, new))

@@ -1,0 +1,142 @@
+# SPDX-License-Identifier: Apache-2.0
+import unittest
+
+import hypothesis
+from hypothesis import strategies as st
+from nova import exception
+from nova import objects as nova_objects
+from oslo_utils import strutils
+
+from nova_epyc import errors
+from nova_epyc.allocation import flavor
+from nova_epyc.allocation import spec
+from nova_epyc.allocation import vocabulary
+from nova_epyc.seams import objects
+from tests.unit import strategies
+
+nova_objects.register_all()
+
+
+def specs(text):
+    return dict(f'hw:{item}'.split('=') for item in text.split())
+
+
+class SpecTest(unittest.TestCase):
+    def test_spellings(self):
+        for text, level in (
+            ('CCD', 'ccd'),
+            (' Auto ', 'auto'),
+            ('True', 'ccx'),
+            ('1', 'ccx'),
+            ('None', None),
+            ('off', None),
+        ):
+            self.assertEqual(level, spec.parse({'hw:l3_pinning': text}).level)
+        self.assertEqual(strutils.TRUE_STRINGS, vocabulary.TRUE)
+        self.assertEqual(strutils.FALSE_STRINGS, vocabulary.FALSE)
+
+    def test_defaults(self):
+        pinned = spec.parse(specs('l3_pinning=core'))
+        self.assertEqual(
+            (True, 'auto', None),
+            (pinned.distances, pinned.cpu_model, pinned.static_memory),
+        )
+        self.assertFalse(spec.parse(specs('sev=true')).needs_driver)
+        self.assertEqual(spec.PLAIN, spec.parse(specs('l3_pinning=none')))
+
+    def test_contradictions_name_their_keys(self):
+        pinned = 'cpu_policy=dedicated l3_pinning=ccx'
+        for text, names in (
+            ('l3_pinning=ccx', 'l3_pinning cpu_policy'),
+            ('l3_pinning=ccx cpu_policy=shared', 'l3_pinning cpu_policy'),
+            ('l3_domains=2', 'l3_domains l3_pinning'),
+            ('l3_max_fenced=0 l3_pinning=none', 'l3_max_fenced l3_pinning'),
+            ('l3_topology=flat', 'l3_topology l3_pinning'),
+            (
+                f'{pinned} l3_pinning=auto l3_domains=2',
+                'l3_domains l3_pinning',
+            ),
+            (f'{pinned} l3_domains=3', 'l3_domains'),
+            (f'{pinned} l3_domains=1 numa_nodes=2', 'l3_domains numa_nodes'),
+            (f'{pinned} l3_domains=8 cpu_threads=2', 'l3_domains cpu_threads'),
+            (f'{pinned} cpu_sockets=3', 'l3_pinning cpu_sockets'),
+            (
+                f'{pinned} cpu_cores=8 cpu_max_cores=4',
+                'cpu_cores cpu_max_cores',
+            ),
+            (
+                f'{pinned} cpu_policy=mixed cpu_dedicated_mask=0 cpu_threads=2',
+                'cpu_policy cpu_threads',
+            ),
+            (
+                f'{pinned} numa_nodes=2 numa_cpus.0=0,2-4 numa_cpus.1=1,5-7 '
+                f'numa_mem.0=512 numa_mem.1=512',
+                'l3_pinning numa_cpus.0',
+            ),
+            ('static_memory=yes', 'static_memory mem_page_size'),
+            (
+                'static_memory=yes mem_page_size=large locked_memory=no',
+                'static_memory locked_memory',
+            ),
+            ('numa_distances=yes', 'numa_distances numa_nodes'),
+            ('sev=false mem_encryption=true', 'sev mem_encryption'),
+            (
+                'sev=sev mem_encryption_model=amd-sev-es',
+                'sev mem_encryption_model',
+            ),
+        ):
+            with self.assertRaises(errors.FlavorError, msg=text) as caught:
+                flavor.parse(8, 1024, specs(text))
+            for name in names.split():
+                self.assertIn(f'hw:{name}', str(caught.exception))
+
+
+NOVA_KEYS = {
+    'cpu_policy': ['dedicated', 'dedicated', 'mixed', 'shared'],
+    'cpu_thread_policy': ['prefer', 'require', 'isolate'],
+    'emulator_threads_policy': ['isolate', 'share'],
+    'cpu_dedicated_mask': ['0-1', '^0', '0-7'],
+    'cpu_realtime': ['yes', 'no'],
+    'cpu_realtime_mask': ['^0', '2-3'],
+    'numa_nodes': ['1', '2', '3'],
+    'mem_page_size': ['small', 'large', 'any', '2048', '2MB', '1GB'],
+    'cpu_threads': ['1', '2'],
+    'l3_pinning': ['ccx', 'auto'],
+}
+
+
+class SameAsNovaTest(unittest.TestCase):
+    """The command line reads Nova's keys without Nova."""
+
+    def check(self, vcpus, memory, extra_specs):
+        nova_flavor = nova_objects.Flavor(
+            name='f', vcpus=vcpus, memory_mb=memory, extra_specs=extra_specs
+        )
+        try:
+            expected = objects.request_of(nova_flavor, None)
+        except (exception.NovaException, errors.FlavorError):
+            with self.assertRaises(errors.FlavorError):
+                flavor.parse(vcpus, memory, extra_specs)
+        else:
+            self.assertEqual(
+                expected, flavor.parse(vcpus, memory, extra_specs)
+            )
+
+    @strategies.seeded(400)
+    @hypothesis.given(
+        st.sampled_from([4, 6, 8]),
+        st.fixed_dictionaries(
+            {},
+            optional={
+                f'hw:{name}': st.sampled_from(values)
+                for name, values in NOVA_KEYS.items()
+            },
+        ),
+    )
+    def test_novas_keys(self, vcpus, extra_specs):
+        self.check(vcpus, 6144, extra_specs)
+
+    @strategies.seeded(100)
+    @hypothesis.given(strategies.flavors())
+    def test_explicit_cells(self, wanted):
+        self.check(wanted.vcpus, wanted.memory_mib, wanted.specs)
