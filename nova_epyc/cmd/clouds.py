@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import gc
 import importlib.util
 import logging
+import warnings
 
 from nova_epyc import errors
 from nova_epyc.cloud import admission
@@ -67,13 +68,15 @@ def read_live(command: base.Command, args: argparse.Namespace) -> model.Cloud:
             'reading the live cloud needs Nova: run this where nova-manage '
             'runs, or give --snapshot'
         )
-    from nova_epyc.live import config
+    # Nova's libraries warn of their own deprecations, by the page.
+    with warnings.catch_warnings(record=not command.app.options.debug):
+        from nova_epyc.live import config
 
-    config.load(args.config_file, args.config_dir)
-    # Nova's objects must be registered before its other modules load.
-    from nova_epyc.live import reader
+        config.load(args.config_file, args.config_dir)
+        # Nova's objects must be registered before its other modules load.
+        from nova_epyc.live import reader
 
-    return reader.read(command.progress)
+        return reader.read(command.progress)
 
 
 def warn_of_caveats(

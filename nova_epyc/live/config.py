@@ -7,6 +7,7 @@ from nova import config
 from nova import objects
 import nova.conf
 from oslo_config import cfg
+import oslo_messaging
 
 from nova_epyc import errors
 
@@ -36,6 +37,8 @@ def load(files: Sequence[str], directories: Sequence[str]) -> None:
         ) from None
     except cfg.Error as error:
         raise errors.InputError(str(error)) from None
+    # Cell mappings read transport_url, which only this registers.
+    oslo_messaging.TransportURL.parse(CONF, 'fake:/')
     if not CONF.api_database.connection:
         raise errors.InputError(
             'nova.conf has no [api_database] connection: run this where '
