@@ -91,7 +91,8 @@ def reach_all_memory(guest: Any, *, has_maxphysaddr: bool) -> None:
         if own.bits and own.bits < needed:
             raise errors.GuestError(
                 f'needs {needed} address bits for {memory} MiB of memory; '
-                f'hw:maxphysaddr_bits or hw_maxphysaddr_bits gives it {own.bits}'
+                f'hw:maxphysaddr_bits or hw_maxphysaddr_bits gives it '
+                f'{own.bits}'
             )
         return
     bits = addressing.address_bits(

@@ -65,7 +65,8 @@ class SpecTest(unittest.TestCase):
                 'cpu_cores cpu_max_cores',
             ),
             (
-                f'{pinned} cpu_policy=mixed cpu_dedicated_mask=0 cpu_threads=2',
+                f'{pinned} cpu_policy=mixed cpu_dedicated_mask=0 '
+                f'cpu_threads=2',
                 'cpu_policy cpu_threads',
             ),
             (
