@@ -5,6 +5,7 @@ import collections
 from collections.abc import Sequence
 import dataclasses
 import enum
+import functools
 from typing import NamedTuple
 
 from nova_epyc.allocation import allocator
@@ -15,6 +16,7 @@ from nova_epyc.allocation import state
 from nova_epyc.cloud import model
 from nova_epyc.cloud import plain
 from nova_epyc.cloud import resources
+from nova_epyc.topology.cpuset import Mask
 
 # Those that are followed here, or that judge only an image or a hint.
 _KNOWN_FILTERS = frozenset(
@@ -35,6 +37,7 @@ _KNOWN_FILTERS = frozenset(
         'ServerGroupAntiAffinityFilter',
     }
 )
+_ENDLESS = 1 << 60
 _UNFOLLOWED_KEYS = ('pci_passthrough:', 'accel:', 'capabilities:', 'hw:pmem')
 
 
@@ -93,7 +96,7 @@ class Room:
         if miss := self._barred(ask):
             return miss
         # Before Placement's totals, since its reason is the more exact.
-        answer = self._fit(self.nodes, ask.request)
+        answer = _fit(self.host.map_or_blank, self.nodes, ask.request)
         if isinstance(answer, result.Refusal):
             return Miss(*answer)
         for stock in self._stocks(ask):
@@ -120,19 +123,17 @@ class Room:
         request = ask.request
         if not request.cells:
             return most
-        # Guests of one cell fill each node whatever the others hold, and a
-        # fit on one node is the quicker.
-        single = len(request.cells) == 1
-        groups = [(n,) for n in self.nodes] if single else [self.nodes]
-        count = 0
-        for nodes in groups:
-            while count < most:
-                answer = self._fit(nodes, request)
-                if isinstance(answer, result.Refusal):
-                    break
-                nodes = state.consume(nodes, request, answer)
-                count += 1
-        return count
+        host_map = self.host.map_or_blank
+        if len(request.cells) > 1 or request.mixed:
+            return _count(host_map, self.nodes, request, most)
+        # A pinned guest of one cell fills each node whatever the others hold,
+        # and its CPUs do not depend on its memory. That lets hosts share work.
+        [cell] = request.cells
+        fits = (
+            min(_by_cpus(host_map, request, n.id, n.free), _by_memory(n, cell))
+            for n in self.nodes
+        )
+        return min(most, sum(fits))
 
     def _barred(self, ask: Ask) -> Miss | None:
         """A reason that no amount of free space would lift."""
@@ -155,21 +156,77 @@ class Room:
             return Miss(Code.TRAIT, f'needs a host without {min(unwanted)}')
         return None
 
-    def _fit(
-        self, nodes: Sequence[state.NodeState], request: request_.Request
-    ) -> result.Placement | result.Refusal:
-        host_map = self.host.host_map
-        if not isinstance(host_map, hostmap.HostMap):
-            return plain.fit(None, nodes, request)
-        if request.spec.level:
-            return allocator.fit(host_map, nodes, request)
-        return plain.fit(host_map.host, nodes, request)
-
     def _stocks(self, ask: Ask) -> list[resources.Stock]:
         return [
             stock._replace(free=stock.free - self._taken[stock.name])
             for stock in resources.stocks(self.host.providers, ask.needs)
         ]
+
+
+def _fit(
+    host_map: hostmap.HostMap,
+    nodes: Sequence[state.NodeState],
+    request: request_.Request,
+) -> result.Placement | result.Refusal:
+    if request.spec.level:
+        return allocator.fit(host_map, nodes, request)
+    return plain.fit(host_map.host, nodes, request)
+
+
+@functools.lru_cache(maxsize=1024)
+def _count(
+    host_map: hostmap.HostMap,
+    nodes: tuple[state.NodeState, ...],
+    request: request_.Request,
+    most: int,
+) -> int:
+    for count in range(most):
+        answer = _fit(host_map, nodes, request)
+        if isinstance(answer, result.Refusal):
+            return count
+        nodes = state.consume(nodes, request, answer)
+    return most
+
+
+@functools.lru_cache(maxsize=256)
+def _known_counts(
+    host_map: hostmap.HostMap, request: request_.Request, node: int
+) -> dict[Mask, int]:
+    """By the node's free CPUs. Best fit leads many hosts to the same ones."""
+    return {}
+
+
+def _by_cpus(
+    host_map: hostmap.HostMap, request: request_.Request, node: int, free: Mask
+) -> int:
+    known = _known_counts(host_map, request, node)
+    size = max(request.cells[0].page_size or 0, 1)
+    endless = state.Pool(size, _ENDLESS, _ENDLESS)
+    path = []
+    while free not in known:
+        roomy = state.NodeState(node, free, free, 0, pools=(endless, endless))
+        answer = _fit(host_map, (roomy,), request)
+        if isinstance(answer, result.Refusal):
+            known[free] = 0
+        else:
+            path.append(free)
+            free &= ~answer.owned
+    count = known[free]
+    for earlier in reversed(path):
+        known[earlier] = count = count + 1
+    return count
+
+
+def _by_memory(node: state.NodeState, cell: request_.Cell) -> int:
+    if not node.pools and not cell.page_size:
+        room = node.memory_mib - node.memory_used_mib
+        return max(room, 0) // cell.memory_mib
+    kib = cell.memory_mib * 1024
+    return sum(
+        max(pool.free, 0) // (kib // pool.size_kib)
+        for pool in node.eligible_pools(cell.page_size)
+        if kib % pool.size_kib == 0
+    )
 
 
 def _short(stock: resources.Stock) -> Miss:

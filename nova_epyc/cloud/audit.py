@@ -115,8 +115,6 @@ def of_host(
     guests = {guest.id: guest for guest in host.guests}
     for domain in domains:
         known = guests.get(domain.id)
-        # A rebuild or a reboot redefines the domain; an arrival may be here
-        # before its claim is recorded, but then its pins are free ones.
         if known and known.move:
             continue
         runs_on = cpuset.union(domain.vcpus.values()) | domain.helpers
@@ -154,11 +152,6 @@ class _Claims:
                 )
 
 
-def _topology(host: model.Host) -> topology.Host | None:
-    host_map = host.host_map
-    return host_map.host if isinstance(host_map, hostmap.HostMap) else None
-
-
 def _host_faults(host: model.Host) -> Iterator[_Fault]:
     if isinstance(host.host_map, hostmap.HostMap):
         if traits.L3_PINNING in host.traits and not host.host_map.offers_l3:
@@ -180,7 +173,7 @@ def _units(
 ) -> Mask:
     """Every CPU of each unit that a guest was promised."""
     owned = guest.pinned | guest.fence
-    layout = _topology(host)
+    layout = host.map_or_blank.host
     if layout is None:
         return owned
     known = cpuset.members(owned & layout.cpus)
@@ -293,7 +286,7 @@ def _domain_faults(
         not domain.encrypted
     ):
         yield Code.UNENCRYPTED, 'its domain has no <launchSecurity>'
-    layout = _topology(host)
+    layout = host.map_or_blank.host
     if (
         request.spec.level
         and layout

@@ -5,7 +5,6 @@ import collections
 from collections.abc import Iterable, Sequence
 import dataclasses
 
-from nova_epyc.allocation import hostmap
 from nova_epyc.allocation import units
 from nova_epyc.cloud import admission
 from nova_epyc.cloud import model
@@ -43,11 +42,8 @@ def of_host(host: model.Host, asks: Sequence[admission.Ask] = ()) -> Usage:
         guests=len({guest.id for guest in host.guests}),
         fenced=sum(map(_fenced, host.guests)),
     )
-    host_map = host.host_map
-    index = {}
-    if isinstance(host_map, hostmap.HostMap) and host_map.offers_l3:
-        assert host_map.host is not None
-        index = dict(units.index(host_map.host))
+    layout = host.map_or_blank.host
+    index = units.index(layout) if layout and layout.l3_domains else {}
     for node in host.nodes:
         usage.pinned += (node.dedicated & ~node.free).bit_count()
         unused = whole = node.free.bit_count()

@@ -8,7 +8,6 @@ import heapq
 from typing import NamedTuple
 
 from nova_epyc import errors
-from nova_epyc.allocation import hostmap
 from nova_epyc.allocation import result
 from nova_epyc.allocation import scoring
 from nova_epyc.cloud import admission
@@ -112,13 +111,10 @@ class _Planner:
         return step._replace(reason=why) if step.destination else step
 
     def _live(self, guest: model.Guest, cold: admission.Ask) -> admission.Ask:
-        host_map = self.source.host_map
         if not cold.request.spec.level:
             return cold
-        if not isinstance(host_map, hostmap.HostMap):
-            host_map = hostmap.HostMap(None)
         request = moves.live_request(
-            host_map, cold.request, guest.placed, guest.shape
+            self.source.map_or_blank, cold.request, guest.placed, guest.shape
         )
         return admission.Ask(guest.flavor, request, guest.volume_backed)
 
@@ -160,13 +156,10 @@ class _Planner:
             and self.members[group.id, target.name] >= group.max_per_host
         ):
             return 'its anti-affinity group is already there'
-        here, there = self.source.host_map, target.host_map
-        if (
-            method is Method.LIVE
-            and isinstance(here, hostmap.HostMap)
-            and isinstance(there, hostmap.HostMap)
-        ):
-            return moves.cpu_fault(guest.cpu_model, here, there)
+        if method is Method.LIVE:
+            return moves.cpu_fault(
+                guest.cpu_model, self.source.map_or_blank, target.map_or_blank
+            )
         return None
 
     def _nearest(self, misses: Sequence[tuple[float, int, str]]) -> str:
@@ -180,8 +173,8 @@ def _answer(room: admission.Room, ask: admission.Ask) -> _Answer:
     answer = room.admit(ask)
     if isinstance(answer, admission.Miss):
         return answer
-    host_map = room.host.host_map
-    if ask.request.spec.level and isinstance(host_map, hostmap.HostMap):
+    if ask.request.spec.level:
+        host_map = room.host.map_or_blank
         score = scoring.score(host_map, room.nodes, ask.request, answer)
     else:
         # Nova's own weighers spread other guests, by memory above all.

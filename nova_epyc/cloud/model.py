@@ -19,6 +19,8 @@ from nova_epyc.topology.cpuset import Mask
 #: Image properties, as sorted pairs so that they can key a cache.
 Image = tuple[tuple[str, str], ...]
 
+_BLANK = hostmap.HostMap(host=None)
+
 
 @dataclasses.dataclass(frozen=True)
 class Flavor:
@@ -184,6 +186,12 @@ class Host:
             return hostmap.decode(self.map_text)
         except errors.HostMapError as error:
             return result.Refusal(result.Code.BAD_MAP, str(error))
+
+    @property
+    def map_or_blank(self) -> hostmap.HostMap:
+        """Its map, or one that knows nothing."""
+        found = self.host_map
+        return found if isinstance(found, hostmap.HostMap) else _BLANK
 
     @property
     def traits(self) -> frozenset[str]:

@@ -60,6 +60,8 @@ def read(
     for mapping in mappings:
         if mapping.is_cell0():
             continue
+        # In memory alone, so that Nova sets up no message bus for the cell.
+        mapping.transport_url = 'none:///'
         try:
             with nova_context.target_cell(context, mapping) as targeted:
                 cell = database.cell(targeted)

@@ -27,6 +27,7 @@ HEADER = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _ROW = re.compile(r'[\s",;]*(?:[0-9-]|(?:yes|no|Y|N)\b)')
+_PROMPT = re.compile(r'[@$#>%~]')
 _OFFLINE = ('no', 'n', 'false', '0')
 _ONLINE = ('yes', 'y', 'true', '1', '', '-')
 # Room for a blank line after each row, and for what is pasted around them.
@@ -84,8 +85,12 @@ def _table_rows(text: str, header: re.Match[str]) -> Iterator[_Row]:
     first = text.count('\n', 0, header.end()) + 1
     for number, line in enumerate(io.StringIO(text[header.end() :]), first):
         line = line.rstrip('\n')
-        # Prompts, blank lines and rules have no number to start with.
-        if not _ROW.match(line) or not re.search('[0-9]', line):
+        # Prompts, blank lines and rules.
+        if (
+            not _ROW.match(line)
+            or not re.search('[0-9]', line)
+            or _PROMPT.search(line)
+        ):
             continue
         values = split(line)
         if len(values) == 1 and not values[0].isdigit():
@@ -121,8 +126,9 @@ def _fields(pairs: Iterable[tuple[str, str]]) -> _Fields:
     """By lower-case column, with ``L1d:L1i:L2:L3`` taken apart."""
     fields: dict[str, str] = {}
     for name, value in pairs:
+        names = name.lower().split(':')
         fields.update(
-            zip(name.lower().split(':'), value.split(':'), strict=False)
+            zip(names, value.split(':', len(names) - 1), strict=False)
         )
     return fields
 

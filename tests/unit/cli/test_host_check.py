@@ -1,0 +1,164 @@
+# SPDX-License-Identifier: Apache-2.0
+import json
+import unittest
+
+from nova_epyc.tuning import checks
+from tests.unit.cli import samples
+from tests.unit.cli import shell
+
+CPU = f'{samples.SYSTEM}/cpu'
+PAGES = (
+    f'{samples.SYSTEM}/node/node1/hugepages/hugepages-1048576kB/nr_hugepages'
+)
+KVM = 'sys/module/kvm_amd/parameters'
+NIC = 'sys/bus/pci/devices/0000:c1:00.0'
+CONF = 'etc/nova/nova.conf'
+
+
+def conf(
+    dedicated='2-7,10-15,18-23,26-31', shared='0-1', memory=6000, ratio=1
+):
+    return (
+        f'[DEFAULT]\nreserved_host_memory_mb = {memory}\n'
+        f'ram_allocation_ratio = {ratio}\ntransport_url = rabbit://a:100%@b\n'
+        f'[compute]\ncpu_dedicated_set = 1\ncpu_shared_set = {shared}\n'
+        f'cpu_dedicated_set = "{dedicated}"\n'
+    )
+
+
+TUNED = {
+    **samples.sysfs(),
+    CONF: conf(),
+    'etc/tuned/active_profile': 'virtual-host',
+    'proc/2/comm': 'kthreadd',
+    'proc/700/comm': 'tuned',
+    'proc/cmdline': 'ro hugepagesz=1G hugepages=58',
+    'proc/irq/90/effective_affinity_list': '8',
+    'proc/irq/91/effective_affinity_list': '12',
+    'proc/irq/91/vfio-msix[0]/x': '',
+    'proc/sys/kernel/numa_balancing': 0,
+    'sys/kernel/mm/ksm/run': 0,
+    'sys/kernel/mm/transparent_hugepage/enabled': 'always madvise [never]',
+    f'{CPU}/cpu0/cpuidle/state2/name': 'C2',
+    f'{CPU}/cpu0/cpuidle/state3/disable': 1,
+    f'{CPU}/cpufreq/policy0/scaling_governor': 'performance',
+    f'{CPU}/vulnerabilities/spectre_v2': 'Mitigation: Retpolines',
+    f'{KVM}/npt': 'Y',
+    f'{KVM}/sev': 'Y',
+    f'{NIC}/class': '0x020000',
+    f'{NIC}/msi_irqs/90': 'msix',
+    f'{NIC}/msi_irqs/91': 'msix',
+    f'{NIC}/numa_node': 1,
+}
+
+# What to change, the check that must object, and words from its fix.
+FAULTS = (
+    ({CONF: conf('')}, 'cpu-sets', 'set = 2-7,10-15,18-23,26-31 and'),
+    ({CONF: conf(shared='0-2')}, 'cpu-sets', 'cpu_shared_set = 0-1,8-9'),
+    ({CONF: conf('2-7,18-23,99')}, 'cpu-sets', 'cpu_dedicated_set'),
+    ({CONF: conf('2-7,10-15')}, 'cpu-sets', 'cpu_dedicated_set'),
+    ({CONF: conf('3-7,10-15,19-23,26-31')}, 'l3-boundaries', '2-7,10-15'),
+    ({CONF: conf('2-15,18-31')}, 'kept-cpus', '8-9'),
+    ({CONF: conf(memory=512)}, 'kept-memory', 'reserved_host_memory_mb'),
+    ({PAGES: 32}, 'kept-memory', 'fewer huge pages'),
+    ({PAGES: 0}, 'huge-pages', 'hugepages=58'),
+    ({'proc/cmdline': 'ro'}, 'huge-pages', 'hugepages=58'),
+    (
+        {'sys/kernel/mm/transparent_hugepage/enabled': '[always] never'},
+        'transparent-huge-pages',
+        'never',
+    ),
+    ({'proc/sys/kernel/numa_balancing': 1}, 'numa-balancing', 'disable'),
+    ({'proc/9/comm': 'numad'}, 'numad', 'disable'),
+    ({'sys/kernel/mm/ksm/run': 1}, 'ksm', 'ksm/run'),
+    ({CONF: conf(ratio=1.5)}, 'memory-overcommit', '= 1.0'),
+    (
+        {f'{CPU}/cpufreq/policy9/scaling_governor': 'schedutil'},
+        'governor',
+        'performance',
+    ),
+    ({f'{CPU}/cpu0/cpuidle/state3/disable': 0}, 'idle-states', 'max_cstate=2'),
+    ({'proc/cmdline': 'idle=poll'}, 'idle-states', 'drop idle=poll'),
+    (
+        {'etc/tuned/active_profile': 'cpu-partitioning'},
+        'tuned',
+        'virtual-host',
+    ),
+    ({f'{KVM}/npt': 'N'}, 'nested-paging', 'npt=1'),
+    (
+        {f'{CPU}/vulnerabilities/retbleed': 'Vulnerable'},
+        'mitigations',
+        'kernel',
+    ),
+    ({'proc/irq/90/effective_affinity_list': 10}, 'interrupts', '8-9,24-25'),
+    ({'proc/irq/90/effective_affinity_list': 0}, 'interrupts', 'irq/90'),
+)
+
+
+class HostCheckTest(shell.Mixin, unittest.TestCase):
+    def check(self, source, *options):
+        if isinstance(source, dict):
+            source = self.file(samples.tar(source, 'w'))
+        status, out, _ = self.cli('host', 'check', source, '-f=json', *options)
+        rows = {row['check']: row for row in json.loads(out)}
+        warned = any(row['status'] == 'warning' for row in rows.values())
+        self.assertEqual(int(warned), status)
+        return rows
+
+    def statuses(self, *argv):
+        return {name: row['status'] for name, row in self.check(*argv).items()}
+
+    def test_a_tuned_host_passes_and_is_not_changed(self):
+        root = samples.write(TUNED, self.folder())
+        before = {path: path.stat().st_mtime_ns for path in root.rglob('*')}
+        self.assertEqual(
+            dict.fromkeys(checks.CHECKS, 'ok'), self.statuses(root)
+        )
+        self.assertEqual(
+            before, {path: path.stat().st_mtime_ns for path in root.rglob('*')}
+        )
+
+    def test_each_fault_is_found_with_its_fix(self):
+        for change, name, fix in FAULTS:
+            with self.subTest(change):
+                row = self.check({**TUNED, **change})[name]
+                self.assertEqual('warning', row['status'])
+                self.assertIn(fix, row['fix'])
+        self.assertEqual(
+            {'sev'}, set(checks.CHECKS) - {name for _, name, _ in FAULTS}
+        )
+
+    def test_sev_that_is_off_is_only_reported(self):
+        row = self.check({**TUNED, f'{KVM}/sev': 'N'})['sev']
+        self.assertEqual('info', row['status'])
+        self.assertIn('kvm_amd.sev=1', row['fix'])
+
+    def test_what_cannot_be_seen_is_unknown(self):
+        unknown = dict.fromkeys(checks.CHECKS, 'unknown')
+        container = {**samples.sysfs(), 'proc/2/comm': 'bash'}
+        self.assertEqual(unknown, self.statuses(container))
+        self.assertEqual(unknown, self.statuses(self.file(samples.lscpu_e())))
+
+    def test_later_files_override_and_any_source_will_do(self):
+        first = f'--config-file={self.file(conf("1-31", ""))}'
+        second = f'--config-file={self.file(conf().encode("utf-16"))}'
+        host = self.file(samples.lscpu_e())
+        self.assertEqual('warning', self.statuses(host, first)['cpu-sets'])
+        self.assertEqual('ok', self.statuses(host, first, second)['cpu-sets'])
+
+    def test_cpus_that_nova_took_offline_are_no_fault(self):
+        files = {**TUNED, f'{CPU}/online': '0-14,16-30'}
+        self.assertEqual('warning', self.statuses(files)['cpu-sets'])
+        files[CONF] += '[libvirt]\ncpu_power_management = true'
+        self.assertEqual('ok', self.statuses(files)['cpu-sets'])
+
+    def test_a_bad_nova_conf_is_not_quoted(self):
+        for cause, content in (
+            ('line 2', '[DEFAULT]\nhunter2\n'),
+            ('line 1', 'password = hunter2\n'),
+            ('limit of', conf('0-4000000000')),
+            ('not a number', conf(ratio='hunter2')),
+        ):
+            option = f'--config-file={self.file(content)}'
+            err = self.assert_fails(cause, 'host', 'check', '2x7742', option)
+            self.assertNotIn('hunter2', err)
