@@ -1,7 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
 """Compares a guest's placements on different hosts."""
 
+import bisect
 from collections.abc import Sequence
+import functools
+import itertools
 from typing import NamedTuple
 
 from nova_epyc.allocation import hostmap
@@ -10,12 +13,15 @@ from nova_epyc.allocation import result
 from nova_epyc.allocation import selection
 from nova_epyc.allocation import state
 from nova_epyc.allocation import units
+from nova_epyc.topology import model
 
 
 class Score(NamedTuple):
     """Lower is better, and ``alignment`` comes first."""
 
-    #: What the guest gets: the L3 domains spanned and the CPUs fenced.
+    #: What the guest gets: the L3 domains that it spans needlessly, those
+    #: that it spans at all, and the CPUs fenced. Without the first, a guest
+    #: split over two large domains would tie with one that fills two small.
     alignment: tuple[int, ...]
     #: What the host loses.
     packing: tuple[int, ...]
@@ -37,9 +43,27 @@ def score(
         owned = placement.owned & node.dedicated
         damage.append(selection.damage(index[node.id], node.free, owned))
         stranded += _stranded_ccxs(index[node.id], node, cell, placed, owned)
+    needless = placement.span - fewest_domains(host_map.host, request)
     return Score(
-        (placement.span, placement.fenced),
+        (max(needless, 0), placement.span, placement.fenced),
         (stranded, *map(sum, zip(*damage, strict=True))),
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def fewest_domains(host: model.Host, request: request_.Request) -> int:
+    """The L3 domains that a guest's vCPUs would span on an idle host."""
+    if request.spec.domains:
+        return request.spec.domains
+    per_core = request.vcpus_per_core(host.threads_per_core)
+    sizes = (
+        domain.cpus.bit_count() // host.threads_per_core * per_core
+        for domain in host.l3_domains
+    )
+    held = [0, *itertools.accumulate(sorted(sizes, reverse=True))]
+    return sum(
+        bisect.bisect_left(held, cell.pinned.bit_count())
+        for cell in request.cells
     )
 
 

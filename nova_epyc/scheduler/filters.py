@@ -2,7 +2,8 @@
 """``EpycTopologyFilter``."""
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+import functools
 from typing import Any
 
 from nova import objects as nova_objects
@@ -49,12 +50,21 @@ class EpycTopologyFilter(numa_topology_filter.NUMATopologyFilter):
             LOG.info('Request %s is refused: %s', _request_id(), error)
             return []
         if request is None:
+            # Nova's filter would clone the request for each host, and then
+            # pass it. A cloud that never had that filter should not pay so.
+            if not objects.field(spec_obj, 'numa_topology'):
+                return list(hosts)
             nova_passes = super().host_passes
             return [host for host in hosts if nova_passes(host, spec_obj)]
 
+        judge = (
+            _l3_judge(spec_obj, request)
+            if request.spec.level
+            else functools.partial(self._nova_refusal, spec_obj, request)
+        )
         passed, refused = [], []
         for host in hosts:
-            if refusal := self._refusal(host, spec_obj, request):
+            if refusal := judge(host):
                 refused.append((host.host, refusal))
             else:
                 passed.append(host)
@@ -65,23 +75,38 @@ class EpycTopologyFilter(numa_topology_filter.NUMATopologyFilter):
     def host_passes(self, host_state: Any, spec_obj: Any) -> bool:
         return bool(self.filter_all([host_state], spec_obj))
 
-    def _refusal(
-        self, host: Any, spec_obj: Any, request: Request
+    def _nova_refusal(
+        self, spec_obj: Any, request: Request, host: Any
     ) -> Refusal | None:
-        if not request.spec.level:
-            found = fitting.map_of(host, request)
-            if isinstance(found, Refusal):
-                return found
-            return (
-                None if super().host_passes(host, spec_obj) else _NOVA_REFUSES
-            )
+        found = fitting.map_of(host, request)
+        if isinstance(found, Refusal):
+            return found
+        return None if super().host_passes(host, spec_obj) else _NOVA_REFUSES
 
+
+def _l3_judge(
+    spec_obj: Any, request: Request
+) -> Callable[[Any], Refusal | None]:
+    """Judges a host, with the side effects of Nova's filter."""
+    fitter = fitting.Fitter(spec_obj, request)
+    networks = objects.field(spec_obj, 'network_metadata')
+
+    # Nova's objects are slow to make, and nothing changes these.
+    @functools.cache
+    def limits(cpu_ratio: float, ram_ratio: float) -> Any:
+        made = nova_objects.NUMATopologyLimits(
+            cpu_allocation_ratio=cpu_ratio, ram_allocation_ratio=ram_ratio
+        )
+        # The claim learns the guest's physnets from these alone.
+        if networks:
+            made.network_metadata = networks
+        return made
+
+    def judge(host: Any) -> Refusal | None:
         refusal = _NO_CANDIDATE
         candidates = []
         for candidate in host.allocation_candidates:
-            outcome = fitting.fit(
-                host, spec_obj, request, candidate['mappings']
-            )
+            outcome = fitter.fit(host, candidate['mappings'])
             if isinstance(outcome, Refusal):
                 refusal = outcome
             else:
@@ -89,16 +114,12 @@ class EpycTopologyFilter(numa_topology_filter.NUMATopologyFilter):
         host.allocation_candidates = candidates
         if not candidates:
             return refusal
-
-        # The claim learns the guest's physnets from these alone.
-        limits = nova_objects.NUMATopologyLimits(
-            cpu_allocation_ratio=host.cpu_allocation_ratio,
-            ram_allocation_ratio=host.ram_allocation_ratio,
+        host.limits['numa_topology'] = limits(
+            host.cpu_allocation_ratio, host.ram_allocation_ratio
         )
-        if networks := objects.field(spec_obj, 'network_metadata'):
-            limits.network_metadata = networks
-        host.limits['numa_topology'] = limits
         return None
+
+    return judge
 
 
 def _request_id() -> str:

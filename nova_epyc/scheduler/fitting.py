@@ -2,13 +2,16 @@
 """Runs the allocator on the scheduler's view of a host."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from typing import Any
 
 from oslo_log import log as logging
 
 from nova_epyc import errors
 from nova_epyc.allocation import allocator
 from nova_epyc.allocation import hostmap
+from nova_epyc.allocation import scoring
 from nova_epyc.allocation import state
 from nova_epyc.allocation.request import Request
 from nova_epyc.allocation.result import Code
@@ -24,10 +27,29 @@ _NO_MAP = Refusal(
 )
 
 
-class Fit(NamedTuple):
+@dataclasses.dataclass
+class Fit:
     host_map: hostmap.HostMap
     nodes: Sequence[state.NodeState]
+    request: Request
     placement: Placement
+    _score: scoring.Score | None = None
+
+    @property
+    def score(self) -> scoring.Score:
+        self._score = self._score or scoring.score(
+            self.host_map, self.nodes, self.request, self.placement
+        )
+        return self._score
+
+
+@dataclasses.dataclass(slots=True)
+class _Kept:
+    """What is known of a host for as long as it has this topology."""
+
+    topology: Any
+    nodes: Sequence[state.NodeState]
+    answers: dict[object, Fit | Refusal]
 
 
 def request_of(spec_obj: Any) -> Request | None:
@@ -35,11 +57,23 @@ def request_of(spec_obj: Any) -> Request | None:
 
     :raises FlavorError: if the flavor is unreadable.
     """
-    if not objects.spec_of(spec_obj.flavor).needs_driver:
-        return None
-    return objects.request_of(
-        spec_obj.flavor, objects.field(spec_obj, 'image')
-    )
+    flavor, image = spec_obj.flavor, objects.field(spec_obj, 'image')
+    # Each round of filtering and weighing asks several times.
+    kept = getattr(spec_obj, '_epyc_request', None)
+    if kept and kept[0] is flavor and kept[1] is image:
+        request: Request | None = kept[2]
+        return request
+    request = None
+    if objects.spec_of(flavor).needs_driver:
+        request = _interned(objects.request_of(flavor, image))
+    spec_obj._epyc_request = flavor, image, request
+    return request
+
+
+@functools.lru_cache(maxsize=1024)
+def _interned(request: Request) -> Request:
+    """One object for equal requests, which caches then find by identity."""
+    return request
 
 
 def pci_requests(spec_obj: Any) -> Sequence[Any]:
@@ -72,26 +106,43 @@ def fit(
 
     :param mapping: The PCI providers of one allocation candidate.
     """
-    devices = pci_requests(spec_obj)
-    key = request, (mapping if devices else None)
-    topology = host.numa_topology
-    kept = getattr(host, '_epyc_fit', None)
-    if kept and kept[0] is topology and kept[1] == key:
-        answer: Fit | Refusal = kept[2]
+    return Fitter(spec_obj, request).fit(host, mapping)
+
+
+class Fitter:
+    """``fit`` for many hosts, reading the request spec only once."""
+
+    def __init__(self, spec_obj: Any, request: Request) -> None:
+        self._request = request
+        self._devices = pci_requests(spec_obj)
+        self._networks = objects.field(spec_obj, 'network_metadata')
+
+    def fit(self, host: Any, mapping: Any = None) -> Fit | Refusal:
+        topology = host.numa_topology
+        kept: _Kept | None = getattr(host, '_epyc_kept', None)
+        if kept is None or kept.topology is not topology:
+            nodes = objects.node_states(
+                topology, host.cpu_allocation_ratio, host.ram_allocation_ratio
+            )
+            kept = host._epyc_kept = _Kept(topology, nodes, {})
+        key = self._request, (repr(mapping) if self._devices else None)
+        answer = kept.answers.get(key)
+        if answer is None:
+            answer = kept.answers[key] = self._fit(host, kept, mapping)
         return answer
 
-    host_map = map_of(host, request)
-    if isinstance(host_map, Refusal):
-        return host_map
-    nodes = objects.node_states(
-        topology, host.cpu_allocation_ratio, host.ram_allocation_ratio
-    )
-    networks = objects.field(spec_obj, 'network_metadata')
-    rule = affinity.of(topology, networks, devices, host.pci_stats, mapping)
-    outcome = allocator.fit(host_map, nodes, request, rule)
-    if isinstance(outcome, Refusal):
-        answer = outcome
-    else:
-        answer = Fit(host_map, nodes, outcome)
-    host._epyc_fit = topology, key, answer
-    return answer
+    def _fit(self, host: Any, kept: _Kept, mapping: Any) -> Fit | Refusal:
+        host_map = map_of(host, self._request)
+        if isinstance(host_map, Refusal):
+            return host_map
+        rule = affinity.of(
+            kept.topology,
+            self._networks,
+            self._devices,
+            host.pci_stats,
+            mapping,
+        )
+        outcome = allocator.fit(host_map, kept.nodes, self._request, rule)
+        if isinstance(outcome, Refusal):
+            return outcome
+        return Fit(host_map, kept.nodes, self._request, outcome)

@@ -10,7 +10,6 @@ from nova.scheduler import weights
 from nova_epyc import conf
 from nova_epyc.allocation import result
 from nova_epyc.allocation import scoring
-from nova_epyc.allocation.request import Request
 from nova_epyc.scheduler import fitting
 from nova_epyc.seams import objects
 from nova_epyc.seams import services
@@ -51,7 +50,8 @@ class EpycWeigher(weights.BaseHostWeigher):
             return [0.0] * len(weighed)
 
         hosts = [each.obj for each in weighed]
-        scores = [_score(host, spec_obj, request) for host in hosts]
+        fitter = fitting.Fitter(spec_obj, request)
+        scores = [_score(fitter, host) for host in hosts]
         if _has_soft_policy(spec_obj):
             scores = [s and s._replace(packing=()) for s in scores]
         known = [score for score in scores if score]
@@ -70,14 +70,12 @@ class EpycWeigher(weights.BaseHostWeigher):
         return [ranks[key] / max(len(ranks) - 1, 1) for key in found]
 
 
-def _score(host: Any, spec_obj: Any, request: Request) -> scoring.Score | None:
+def _score(fitter: fitting.Fitter, host: Any) -> scoring.Score | None:
     # The scheduler claims a host's first candidate.
     candidates = host.allocation_candidates
     mapping = candidates[0]['mappings'] if candidates else None
-    fit = fitting.fit(host, spec_obj, request, mapping)
-    if isinstance(fit, result.Refusal):
-        return None
-    return scoring.score(fit.host_map, fit.nodes, request, fit.placement)
+    fit = fitter.fit(host, mapping)
+    return None if isinstance(fit, result.Refusal) else fit.score
 
 
 def _ranks(costs: set[tuple[int, ...]]) -> dict[tuple[int, ...], int]:
