@@ -108,7 +108,9 @@ def of_host(
     for guest in settled:
         faults = list(claims.trespass(guest.id, guest.pinned | guest.fence))
         if request := requests.get(guest.id):
-            faults += _record_faults(host, guest, request)
+            faults += _record_faults(
+                host, guest, request, owners.get(guest.id, 0)
+            )
         for code, message in faults:
             yield Finding(code, host.name, guest.id, message)
 
@@ -187,7 +189,10 @@ def _units(
 
 
 def _record_faults(
-    host: model.Host, guest: model.Guest, request: request_.Request
+    host: model.Host,
+    guest: model.Guest,
+    request: request_.Request,
+    units: Mask,
 ) -> Iterator[_Fault]:
     specs = guest.flavor.extra_specs
     if request.spec.sev and 'hw:mem_encryption' not in specs:
@@ -209,7 +214,7 @@ def _record_faults(
         return
 
     owned = guest.pinned | guest.fence
-    if missing := _units(host, guest, request) & ~owned:
+    if missing := units & ~owned:
         yield (
             Code.UNIT_NOT_OWNED,
             f'hw:l3_pinning={request.spec.level} promises it CPUs '

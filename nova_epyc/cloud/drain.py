@@ -99,7 +99,7 @@ class _Planner:
         except errors.FlavorError as error:
             return Step(guest, Method.NONE, reason=str(error))
 
-        why = moves.obstacle(guest.flavor, cold.request)
+        why = moves.obstacle(guest.flavor, guest.image, cold.request)
         if guest.state not in ('active', 'paused'):
             why = f'it is {guest.state}'
         if not why:

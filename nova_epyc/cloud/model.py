@@ -19,6 +19,13 @@ from nova_epyc.topology.cpuset import Mask
 #: Image properties, as sorted pairs so that they can key a cache.
 Image = tuple[tuple[str, str], ...]
 
+#: Those that ``Flavor.request`` reads.
+IMAGE_PROPERTIES = (
+    *request_.IMAGE_PROPERTIES,
+    'hw_cpu_policy',
+    'hw_cpu_thread_policy',
+)
+
 _BLANK = hostmap.HostMap(host=None)
 
 
@@ -68,7 +75,7 @@ class Group(NamedTuple):
     max_per_host: int = 1
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True)
 class Guest:
     id: str
     project: str
@@ -91,13 +98,13 @@ class Guest:
     def placed(self) -> list[result.CellPlacement]:
         return [cell.placed for cell in self.cells]
 
-    @property
+    @functools.cached_property
     def pinned(self) -> Mask:
         return cpuset.of(
             cpu for cell in self.cells for cpu in cell.placed.pins.values()
         )
 
-    @property
+    @functools.cached_property
     def fence(self) -> Mask:
         return cpuset.union(cell.placed.fence for cell in self.cells)
 

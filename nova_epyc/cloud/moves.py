@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from nova_epyc.allocation import hostmap
 from nova_epyc.allocation import request as request_
 from nova_epyc.allocation import result
+from nova_epyc.allocation import vocabulary
 from nova_epyc.cloud import model
 from nova_epyc.cloud import resources
 from nova_epyc.guest import distances
@@ -15,9 +16,14 @@ from nova_epyc.topology import generations
 _LINEAGE = [each.guest_model for each in generations.GENERATIONS]
 
 
-def obstacle(flavor: model.Flavor, request: request_.Request) -> str | None:
+def obstacle(
+    flavor: model.Flavor, image: model.Image, request: request_.Request
+) -> str | None:
     """Why Nova would live-migrate such a guest nowhere."""
-    if resources.encryption_model(flavor, request):
+    by_image = dict(image).get('hw_mem_encryption', '').lower()
+    if by_image in vocabulary.TRUE or resources.encryption_model(
+        flavor, request
+    ):
         return 'its memory is encrypted'
     for key in 'pci_passthrough:alias', 'accel:device_profile', 'hw:pmem':
         if key in flavor.extra_specs:

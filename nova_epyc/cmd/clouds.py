@@ -59,6 +59,7 @@ def read_snapshot(path: str) -> model.Cloud:
         with base.about(path):
             return snapshot.loads(sources.read_file(path, snapshot.MAX_BYTES))
     finally:
+        gc.freeze()
         gc.enable()
 
 

@@ -43,7 +43,13 @@ def add_image(parser: argparse.ArgumentParser) -> None:
 
 def image(args: argparse.Namespace) -> model.Image:
     with base.about('--image-property'):
-        return tuple(sorted(_pairs(args.image_property).items()))
+        pairs = _pairs(args.image_property)
+        if unread := pairs.keys() - model.IMAGE_PROPERTIES:
+            raise errors.InputError(
+                f'{min(unread)} would be ignored; give its hw: extra spec in '
+                f'the flavor instead'
+            )
+    return tuple(sorted(pairs.items()))
 
 
 def find(text: str, cloud: model.Cloud) -> model.Flavor:

@@ -14,16 +14,10 @@ from nova.db.main import api as main_db
 from nova.db.main import models
 import sqlalchemy as sa
 
-from nova_epyc.allocation import request
 from nova_epyc.cloud import model
 
 _IMAGE_KEYS = [
-    f'image_{name}'
-    for name in (
-        *request.IMAGE_PROPERTIES,
-        'hw_cpu_policy',
-        'hw_cpu_thread_policy',
-    )
+    f'image_{name}' for name in (*model.IMAGE_PROPERTIES, 'hw_mem_encryption')
 ]
 # A resize that is "finished" still holds both hosts, until it is confirmed.
 _OVER = (

@@ -27,6 +27,7 @@ HEADER = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _ROW = re.compile(r'[\s",;]*(?:[0-9-]|(?:yes|no|Y|N)\b)')
+_NUMBER = re.compile(r'[0-9][0-9:.]*')
 _PROMPT = re.compile(r'[@$#>%~]')
 _OFFLINE = ('no', 'n', 'false', '0')
 _ONLINE = ('yes', 'y', 'true', '1', '', '-')
@@ -85,15 +86,8 @@ def _table_rows(text: str, header: re.Match[str]) -> Iterator[_Row]:
     first = text.count('\n', 0, header.end()) + 1
     for number, line in enumerate(io.StringIO(text[header.end() :]), first):
         line = line.rstrip('\n')
-        # Prompts, blank lines and rules.
-        if (
-            not _ROW.match(line)
-            or not re.search('[0-9]', line)
-            or _PROMPT.search(line)
-        ):
-            continue
         values = split(line)
-        if len(values) == 1 and not values[0].isdigit():
+        if not _is_row(line, values):
             continue
         where = f'line {number}'
         row = _row(_fields(zip(names, values, strict=False)), where)
@@ -109,6 +103,14 @@ def _table_rows(text: str, header: re.Match[str]) -> Iterator[_Row]:
                     f'{len(names)}; is the file truncated?'
                 )
         yield row
+
+
+def _is_row(line: str, values: list[str]) -> bool:
+    """Whether a line is a row, however damaged, or a prompt or a rule."""
+    numbers = sum(bool(_NUMBER.fullmatch(value)) for value in values)
+    return numbers >= 3 or bool(
+        numbers and _ROW.match(line) and not _PROMPT.search(line)
+    )
 
 
 def _is_bare(row: _Row) -> bool:
@@ -206,6 +208,12 @@ def _host(table: Iterable[_Row]) -> model.Host:
     )
     if len(rows) == max(listed) + 1:
         _check_complete(host)
+    gaps = (1 << max(listed)) - 1 & ~cpuset.of(listed)
+    if has['l3'] and gaps:
+        LOG.warning(
+            'The table leaves out CPUs %s: assuming that they are offline',
+            cpuset.to_text(gaps),
+        )
     if has['l3'] and not has['socket']:
         LOG.warning('The table has no SOCKET column: assuming one socket')
     if has['l3'] and not has['node']:

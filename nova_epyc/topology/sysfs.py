@@ -16,6 +16,7 @@ from nova_epyc.topology.cpuset import Mask
 CPUS = f'{tree_.SYSTEM}/cpu'
 NODES = f'{tree_.SYSTEM}/node'
 
+_AMD_ALIAS = re.compile(r'x86,ven0002fam([0-9A-F]{4})mod([0-9A-F]{4})')
 _CPUINFO = re.compile(
     r'^(processor|vendor_id|cpu family|model|physical id|core id)[ \t]*: '
     r'*(\S+)',
@@ -75,16 +76,22 @@ def read(tree: tree_.Tree) -> model.Host:
             )
         )
 
-    first = next(iter(cpuinfo.values()), {})
     return builder.build(
         cpus,
         [_l3(tree, cpu) for cpu in online],
         nodes,
-        generations.from_cpuid(
-            first.get('vendor_id', ''),
-            first.get('cpu family', ''),
-            first.get('model', ''),
-        ),
+        _generation(tree, next(iter(cpuinfo.values()), {})),
+    )
+
+
+def _generation(
+    tree: tree_.Tree, cpuinfo: Mapping[str, str]
+) -> generations.Generation | None:
+    # tar stores /proc/cpuinfo as empty, since that is the size it claims.
+    if alias := _AMD_ALIAS.search(tree.read(f'{CPUS}/modalias') or ''):
+        return generations.identify(int(alias[1], 16), int(alias[2], 16))
+    return generations.from_cpuid(
+        *(cpuinfo.get(key, '') for key in ('vendor_id', 'cpu family', 'model'))
     )
 
 

@@ -52,7 +52,7 @@ def review(
     running = moves.live_request(host.host_map, request, outcome.cells)
     advice = list(_sizes(flavor, image, host, outcome, shape))
     live = {}
-    obstacle = moves.obstacle(flavor, request)
+    obstacle = moves.obstacle(flavor, image, request)
     for name, target in fleet.items():
         fault = moves.cpu_fault(
             _model(request, host), host.host_map, target.host_map

@@ -267,6 +267,7 @@ class DrainTest(TestCase):
         rome = host('a', shell.flavor(8))
         for source in (
             edit_guest(rome, state='stopped'),
+            edit_guest(rome, image=(('hw_mem_encryption', 'True'),)),
             edit_guest(rome, cpu_model='EPYC-Milan'),
             host('a', shell.flavor(8, 'ccx', 'pci_passthrough:alias=gpu:1')),
             host('a', shell.flavor(8), part='1x7763'),

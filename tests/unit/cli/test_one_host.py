@@ -122,6 +122,7 @@ class PlanTest(TestCase):
         path = self.file(json.dumps(shown).encode('utf-16'))
         argv = 'plan', '2x7742', '--flavor', path
         self.assert_fails('needs hw:cpu_policy', *argv)
+        self.assert_fails('ignored', *argv, '--image-property=hw_numa_nodes=2')
         [row] = self.rows(*argv, '--image-property=hw_cpu_policy=dedicated')
         self.assertEqual(['hpc', '1x1x4x2'], [row['flavor'], row['shape']])
 

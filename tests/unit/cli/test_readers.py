@@ -124,6 +124,12 @@ class TextTest(shell.Mixin, unittest.TestCase):
         self.assertIn('2 nodes', out)
         self.assertIn('no NODE column', err)
 
+    def test_a_missing_row_is_assumed_offline_aloud(self):
+        table = re.sub(r'(?m)^5,.*', '', samples.lscpu_p())
+        self.assertIn(
+            'out CPUs 5:', self.cli('topology', self.file(table)).err
+        )
+
     def test_offline_cpus(self):
         for table, last in (
             (samples.lscpu_e(), ' 31    -      -    - -        no'),
@@ -147,6 +153,7 @@ class TextTest(shell.Mixin, unittest.TestCase):
             ('CPU 0 is listed twice', table + '0,0,0,0,,0,0,0,0\n'),
             ('more than one L3', table.replace('0,0,0,0\n', '0,0,0,1\n', 1)),
             ('more than one NUMA', table.replace('16,0,0,0', '16,0,0,1')),
+            ("CPU is 'n/a'", table.replace('16,0,0,0', 'n/a,0,0,0')),
             ("CORE is 'x'", table.replace('16,0,0,0', '16,x,0,0')),
             ('in two L3', xml.replace('cpus="0-1,', 'cpus="0-2,')),
             (
@@ -202,6 +209,16 @@ class SysfsTest(shell.Mixin, unittest.TestCase):
         ):
             host, _ = sources.load(str(source))
             self.assertEqual(LAYOUT, samples.layout(host))
+
+    def test_the_generation_needs_no_cpuinfo(self):
+        alias = 'cpu:type:x86,ven0002fam0019mod00A0:feature:,0000'
+        files = samples.sysfs() | {
+            'proc/cpuinfo': '',
+            f'{samples.SYSTEM}/cpu/modalias': alias,
+        }
+        self.assertEqual(
+            'bergamo', from_tar(samples.tar(files)).generation.name
+        )
 
     def test_an_archive_is_not_extracted(self):
         folder = self.folder()
