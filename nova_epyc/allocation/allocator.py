@@ -33,7 +33,6 @@ from nova_epyc.allocation.result import Refusal
 from nova_epyc.allocation.state import NodeState
 from nova_epyc.allocation.vocabulary import Level
 from nova_epyc.guest import addressing
-from nova_epyc.guest import distances
 from nova_epyc.guest import shape
 from nova_epyc.topology import cpuset
 from nova_epyc.topology import model
@@ -217,27 +216,35 @@ def _problem(
     plan: _Plan, rung: _Rung, nodes: Sequence[NodeState], request: Request
 ) -> cells.Problem:
     mixed = request.mixed
+    # Cells that fit on the same nodes share a row, which speeds the search.
     rows: dict[object, list[cells.Option | None]] = {}
     options = []
+    last = None
     for cell, demand in zip(request.cells, rung.demands, strict=True):
-        key = demand, cell.vcpus.bit_count(), cell.memory_mib, cell.page_size
-        if key not in rows:
-            row = rows[key] = []
-            for node in nodes:
-                pick = (
+        wants = cell.memory_mib, cell.page_size
+        if mixed or wants != last:
+            last = wants
+            roomy = tuple(
+                [
                     node.page_size_for(cell) is not None
                     and (not mixed or node.has_shared_room(cell))
-                    and selection.select(
-                        plan.units_of[node.id], node.free, demand
-                    )
+                    for node in nodes
+                ]
+            )
+        row = rows.get((demand, roomy))
+        if row is None:
+            row = rows[demand, roomy] = []
+            for node, has_memory in zip(nodes, roomy, strict=True):
+                pick = has_memory and selection.select(
+                    plan.units_of[node.id], node.free, demand
                 )
                 row.append(_option(pick, demand) if pick else None)
-        options.append(rows[key])
+        options.append(row)
     ids = tuple(node.id for node in nodes)
     return cells.Problem(
         ids,
         options,
-        _distances(plan.host, ids),
+        units.distances(plan.host, ids),
         request.running.distances if request.running else None,
     )
 
@@ -251,15 +258,6 @@ def _option(
         (size, pick.spread) if demand.frugal else (pick.spread, size)
     )
     return cells.Option(major * _MANY + minor, pick.damage)
-
-
-@functools.lru_cache(maxsize=512)
-def _distances(
-    host: model.Host, ids: tuple[int, ...]
-) -> Sequence[Sequence[int]]:
-    return distances.table(host, ids) or [
-        [10 if a == b else 20 for b in ids] for a in ids
-    ]
 
 
 def _place(

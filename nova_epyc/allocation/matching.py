@@ -29,27 +29,36 @@ def assign(rows: Sequence[Row]) -> list[int] | None:
         reach: dict[int, int] = {}
         via: dict[int, int] = {}
         settled: dict[int, int] = {}
-        row, base = newcomer, 0
+        scanned = set()
+        frontier, base = [newcomer], 0
         while True:
-            offset = base - row_price[row]
-            for column, cost in enumerate(rows[row]):
-                if cost is not None and column not in settled:
-                    cost += offset - column_price[column]
-                    if column not in reach or cost < reach[column]:
-                        reach[column], via[column] = cost, row
+            for row in frontier:
+                # A row's twin, met later, can reach nothing more cheaply.
+                if id(rows[row]) in scanned:
+                    continue
+                scanned.add(id(rows[row]))
+                offset = base - row_price[row]
+                for column, cost in enumerate(rows[row]):
+                    if cost is not None and column not in settled:
+                        cost += offset - column_price[column]
+                        if column not in reach or cost < reach[column]:
+                            reach[column], via[column] = cost, row
             if not reach:
                 return None
-            column = min(reach, key=reach.__getitem__)
-            base = settled[column] = reach.pop(column)
-            if column not in holder:
+            # Ties are the rule, so all the nearest are settled at once.
+            base = min(reach.values())
+            nearest = [n for n, length in reach.items() if length == base]
+            if vacant := [n for n in nearest if n not in holder]:
+                column = min(vacant)
                 break
-            row = holder[column]
+            for column in nearest:
+                settled[column] = reach.pop(column)
+            frontier = [holder[column] for column in nearest]
 
         row_price[newcomer] += base
         for other, length in settled.items():
             column_price[other] -= base - length
-            if other in holder:
-                row_price[holder[other]] += base - length
+            row_price[holder[other]] += base - length
         while True:
             row = via[column]
             vacated = held.get(row, -1)

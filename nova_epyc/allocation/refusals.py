@@ -171,10 +171,10 @@ def _short_of_cpus(
             f'needs a whole {noun} on one node; every {noun} of this host '
             f'spans nodes',
         )
-    largest = max(every, key=lambda unit: unit.cores)
+    largest = max(unit.size for unit in every)
     holds = selection.holds(largest, first)
     if not holds:
-        cores_per_l3 = max(len(ccx.cores) for ccx in largest.ccxs)
+        cores_per_l3 = max(largest.ccx_cores)
         wanted = selection.cores_for(first.share or first.die, first.per_core)
         why = 'hw:l3_domains' if first.share else 'its running shape'
         return Refusal(

@@ -60,18 +60,21 @@ def select(node: NodeUnits, free: Mask, demand: Demand) -> Selection | None:
     """The best CPUs for a cell, or None if the node has no room for it."""
     if not demand.cores:
         return Selection(0, (), 0, damage(node, free, 0))
+    if free.bit_count() < demand.cores * node.threads:
+        return None
     if demand.level is Level.CCD:
-        found = _own_ccds(node, free, demand)
+        found = _own_units(node, free, demand)
     elif demand.share:
         found = _spread(node, free, demand)
     elif demand.level is Level.CCX:
-        found = _own_ccxs(node, free, demand)
+        found = _own_units(node, free, demand)
     else:
         found = _own_cores(node, free, demand.cores)
     if found is None:
         return None
     owned, rooms, spread = found
-    rooms.sort(key=lambda room: cpuset.lowest(room[0]))
+    if len(rooms) > 1:
+        rooms.sort(key=lambda room: cpuset.lowest(room[0]))
     return Selection(owned, tuple(rooms), spread, damage(node, free, owned))
 
 
@@ -91,80 +94,69 @@ def damage(node: NodeUnits, free: Mask, owned: Mask) -> tuple[int, ...]:
     return ccxs, leftover, len(ccds), (free & ~owned).bit_count()
 
 
-def holds(unit: Unit, demand: Demand) -> int:
+def holds(size: units.Size, demand: Demand) -> int:
     """How many of the cell's vCPUs a unit has room for."""
-    slots = [len(ccx.cores) * demand.per_core for ccx in unit.ccxs]
+    slots = [cores * demand.per_core for cores in size.ccx_cores]
     if demand.share:
         return sum(demand.share for each in slots if each >= demand.share)
     return sum(each - each % demand.die for each in slots)
 
 
+@functools.lru_cache(maxsize=4096)
 def _fewest(
-    offered: list[Unit], demand: Demand, threads: int
-) -> list[tuple[list[Unit], int]] | None:
+    sizes: tuple[units.Size, ...],
+    offered: tuple[int, ...],
+    demand: Demand,
+    threads: int,
+) -> tuple[int, ...] | None:
     """How many units of each size to take: the fewest, then the smallest.
 
     A node's units are nearly always of one size, which leaves one candidate.
     """
-    by_size = collections.defaultdict(list)
-    for unit in offered:
-        if unit.cores:
-            size = holds(unit, demand), unit.cores, unit.cpus.bit_count()
-            by_size[size].append(unit)
-    if not by_size:
+    held = [holds(size, demand) for size in sizes]
+    if not any(held):
         return None
-    sizes = sorted(by_size, reverse=True)
-    (last_holds, last_cores, _), rest = sizes[0], sizes[1:]
-    if not last_holds:
-        return None
+    # The count of the roomiest size follows from those of the others.
+    main = held.index(max(held))
+    choices = [
+        range(1 if n == main else most + 1) for n, most in enumerate(offered)
+    ]
     best = None
-    for counts in itertools.product(
-        *(range(len(by_size[size]) + 1) for size in rest)
-    ):
+    for counts in map(list, itertools.product(*choices)):
         vcpus, cores = demand.vcpus, demand.cores
-        for count, size in zip(counts, rest, strict=True):
-            vcpus -= count * size[0]
-            cores -= count * size[1]
-        needed = max(0, -(-vcpus // last_holds), -(-cores // last_cores))
-        if needed > len(by_size[sizes[0]]):
+        for count, size, each in zip(counts, sizes, held, strict=True):
+            vcpus -= count * each
+            cores -= count * size.cores
+        counts[main] = max(
+            0, -(-vcpus // held[main]), -(-cores // sizes[main].cores)
+        )
+        if counts[main] > offered[main]:
             continue
-        counts = (needed, *counts)
-        cpus = sum(n * size[2] for n, size in zip(counts, sizes, strict=True))
+        cpus = sum(n * s.cpus for n, s in zip(counts, sizes, strict=True))
         if demand.exact and cpus != demand.cores * threads:
             continue
-        candidate = sum(counts), cpus, counts
+        candidate = sum(counts), cpus, tuple(counts)
         best = min(best or candidate, candidate)
-    if best is None:
+    return best and best[2]
+
+
+def _own_units(node: NodeUnits, free: Mask, demand: Demand) -> _Found:
+    ccds = demand.level is Level.CCD
+    sizes, alike = node.ccds_by_size if ccds else node.ccxs_by_size
+    offered = [units.free_units(each, free) for each in alike]
+    counts = _fewest(sizes, tuple(map(len, offered)), demand, node.threads)
+    if counts is None:
         return None
-    return [(by_size[s], n) for s, n in zip(sizes, best[2], strict=True)]
-
-
-def _owning(taken: list[Unit], demand: Demand) -> _Found:
-    rooms: list[Room] = [
-        ccx.cores
-        for unit in taken
-        for ccx in unit.ccxs
-        if len(ccx.cores) * demand.per_core >= (demand.share or 1)
-    ]
-    return cpuset.union(unit.cpus for unit in taken), rooms, len(taken)
-
-
-def _own_ccds(node: NodeUnits, free: Mask, demand: Demand) -> _Found:
-    offered = units.free_units(node.whole_ccds, free)
-    plan = _fewest(offered, demand, node.threads)
-    if plan is None:
-        return None
-    return _owning([u for alike, n in plan for u in alike[:n]], demand)
-
-
-def _own_ccxs(node: NodeUnits, free: Mask, demand: Demand) -> _Found:
-    offered = units.free_units(node.whole_ccxs, free)
-    plan = _fewest(offered, demand, node.threads)
-    if plan is None:
-        return None
-    return _owning(
-        [u for alike, n in plan for u in _by_ccd(alike, n, free)], demand
-    )
+    owned = 0
+    rooms: list[Room] = []
+    for each, count in zip(offered, counts, strict=True):
+        no_choice = ccds or count == len(each)
+        for unit in each[:count] if no_choice else _by_ccd(each, count, free):
+            owned |= unit.cpus
+            for ccx in unit.ccxs:
+                if len(ccx.cores) * demand.per_core >= (demand.share or 1):
+                    rooms.append(ccx.cores)
+    return owned, rooms, sum(counts)
 
 
 def _by_ccd(offered: list[Unit], count: int, free: Mask) -> list[Unit]:
@@ -192,17 +184,32 @@ def _brokenness(ccx: Ccx, free: Mask) -> tuple[bool, bool]:
 
 
 def _own_cores(node: NodeUnits, free: Mask, needed: int) -> _Found:
-    offered = sorted(
-        (
-            (cores, ccx)
-            for ccx in node.ccxs
-            if ccx.cpus & free and (cores := units.free_cores(ccx, free))
-        ),
-        key=lambda each: (len(each[0]), _brokenness(each[1], free)),
-    )
-    sizes = [len(cores) for cores, _ in offered]
-    if sum(sizes) < needed:
+    marks = units.free_core_marks(node, free)
+    if marks.bit_count() < needed:
         return None
+    counts = [(ccx.cpus & marks).bit_count() for ccx in node.ccxs]
+    # Where one domain will do, only the fullest of those are in the running.
+    enough = min([n for n in counts if n >= needed], default=0)
+    offered = [
+        (count, _brokenness(node.ccxs[position], free), position)
+        for position, count in enumerate(counts)
+        if (count == enough if enough else count)
+    ]
+    offered.sort()
+    owned = 0
+    rooms: list[Room] = []
+    for each in _best_fit([size for size, _, _ in offered], needed):
+        room = units.free_cores(node.ccxs[offered[each][2]], free)[:needed]
+        rooms.append(room)
+        owned |= sum(room)
+        needed -= len(room)
+    return owned, rooms, len(rooms)
+
+
+def _best_fit(sizes: list[int], needed: int) -> list[int]:
+    """The fewest of some ascending sizes that hold a need, largest first."""
+    if sizes[0] >= needed:
+        return [0]
     count = next(n for n in itertools.count(1) if sum(sizes[-n:]) >= needed)
     # The first window that suffices has the smallest largest member, and so
     # spares whole domains. Then each member shrinks as far as it can.
@@ -216,14 +223,9 @@ def _own_cores(node: NodeUnits, free: Mask, needed: int) -> _Found:
         while sizes[position] - sizes[floor] > slack:
             floor += 1
         slack -= sizes[position] - sizes[floor]
-        chosen.append(offered[floor][0])
+        chosen.append(floor)
         floor += 1
-
-    rooms: list[Room] = []
-    for cores in sorted(chosen, key=len, reverse=True):
-        rooms.append(cores[:needed])
-        needed -= len(rooms[-1])
-    return cpuset.union(itertools.chain(*rooms)), rooms, count
+    return sorted(chosen, key=sizes.__getitem__, reverse=True)
 
 
 def _spread(node: NodeUnits, free: Mask, demand: Demand) -> _Found:

@@ -1,10 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """The units of a host's nodes, indexed for the allocator."""
 
-from collections.abc import Mapping
+import collections
+from collections.abc import Iterable, Mapping, Sequence
 import dataclasses
 import functools
+from typing import NamedTuple
 
+from nova_epyc.guest import distances as distances_
 from nova_epyc.topology import cpuset
 from nova_epyc.topology import model
 from nova_epyc.topology.cpuset import Mask
@@ -24,13 +27,29 @@ class Ccx:
     ownable: bool
 
 
+class Size(NamedTuple):
+    """All that tells one unit from another, but for where it is."""
+
+    cores: int
+    #: The cores of each of its L3 domains.
+    ccx_cores: tuple[int, ...]
+    cpus: int
+
+
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Unit:
     """A CCD or an L3 domain that a guest can own."""
 
     cpus: Mask
     ccxs: tuple[Ccx, ...]
-    cores: int
+    size: Size
+
+
+class BySize(NamedTuple):
+    """Some sizes, largest first, and the units of each."""
+
+    sizes: tuple[Size, ...]
+    units: Sequence[Sequence[Unit]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -39,8 +58,13 @@ class NodeUnits:
     ccxs: tuple[Ccx, ...]
     whole_ccxs: tuple[Unit, ...]
     whole_ccds: tuple[Unit, ...]
+    ccxs_by_size: BySize
+    ccds_by_size: BySize
     #: The CPUs of each core, in order.
     cpus_of: Mapping[Mask, tuple[int, ...]]
+    #: The lowest CPUs of its cores, by how far above them their threads are.
+    #: Linux's numbering gives one entry.
+    siblings: Mapping[tuple[int, ...], Mask]
 
 
 @functools.lru_cache(maxsize=512)
@@ -61,31 +85,65 @@ def index(host: model.Host) -> Mapping[int, NodeUnits]:
             for domain in host.l3_domains
             if (cpus := domain.cpus & node.cpus)
         )
+        siblings: dict[tuple[int, ...], Mask] = collections.defaultdict(int)
+        for first, *others in (cpus_of[c] for ccx in ccxs for c in ccx.cores):
+            siblings[tuple(cpu - first for cpu in others)] |= 1 << first
+        whole_ccxs = tuple(_unit([ccx]) for ccx in ccxs if ccx.ownable)
+        whole_ccds = tuple(
+            _unit([ccx for ccx in ccxs if ccx.ccd == ccd])
+            for ccd in host.ccds
+            if not ccd & ~node.cpus
+        )
         nodes[node.id] = NodeUnits(
             threads=threads,
             ccxs=ccxs,
-            whole_ccxs=tuple(_unit([ccx]) for ccx in ccxs if ccx.ownable),
-            whole_ccds=tuple(
-                _unit([ccx for ccx in ccxs if ccx.ccd == ccd])
-                for ccd in host.ccds
-                if not ccd & ~node.cpus
-            ),
+            whole_ccxs=whole_ccxs,
+            whole_ccds=whole_ccds,
+            ccxs_by_size=_by_size(whole_ccxs),
+            ccds_by_size=_by_size(whole_ccds),
             cpus_of=cpus_of,
+            siblings=dict(siblings),
         )
     return nodes
 
 
 def _unit(ccxs: list[Ccx]) -> Unit:
-    return Unit(
-        cpus=cpuset.union(ccx.cpus for ccx in ccxs),
-        ccxs=tuple(ccxs),
-        cores=sum(len(ccx.cores) for ccx in ccxs),
+    cpus = cpuset.union(ccx.cpus for ccx in ccxs)
+    cores = tuple(sorted(len(ccx.cores) for ccx in ccxs))
+    return Unit(cpus, tuple(ccxs), Size(sum(cores), cores, cpus.bit_count()))
+
+
+def _by_size(units: Sequence[Unit]) -> BySize:
+    sizes = sorted({u.size for u in units if u.size.cores}, reverse=True)
+    return BySize(
+        tuple(sizes), [[u for u in units if u.size == size] for size in sizes]
     )
 
 
-def free_units(units: tuple[Unit, ...], free: Mask) -> list[Unit]:
+@functools.lru_cache(maxsize=512)
+def distances(
+    host: model.Host, nodes: tuple[int, ...]
+) -> Sequence[Sequence[int]]:
+    """Between these nodes. Where the host gives none, all are equally far."""
+    return distances_.table(host, nodes) or [
+        [10 if a == b else 20 for b in nodes] for a in nodes
+    ]
+
+
+def free_units(units: Iterable[Unit], free: Mask) -> list[Unit]:
     return [unit for unit in units if unit.cpus & free == unit.cpus]
 
 
 def free_cores(ccx: Ccx, free: Mask) -> list[Mask]:
     return [core for core in ccx.cores if core & free == core]
+
+
+def free_core_marks(node: NodeUnits, free: Mask) -> Mask:
+    """The lowest CPU of every free core, found without visiting each core."""
+    marks = 0
+    for offsets, firsts in node.siblings.items():
+        firsts &= free
+        for offset in offsets:
+            firsts &= free >> offset
+        marks |= firsts
+    return marks

@@ -2,6 +2,8 @@
 """Translates between Nova's objects and the allocator's."""
 
 from collections.abc import Mapping
+import functools
+import operator
 from typing import Any
 
 from nova import objects
@@ -31,6 +33,23 @@ SEAM = base.Seam(
         base.Point('nova.objects.numa:NUMAPagesTopology.free'),
     ),
 )
+
+_CELL_FIELDS = (
+    'id',
+    'pcpuset',
+    'pinned_cpus',
+    'memory',
+    'memory_usage',
+    'cpuset',
+    'cpu_usage',
+    'mempages',
+)
+_PAGES_FIELDS = 'size_kb', 'total', 'used', 'reserved'
+_CELL = operator.attrgetter(*_CELL_FIELDS)
+# The properties of a versioned object cost more than the whole fit. So its
+# values are read from where it stores them, whenever they are there.
+_STORED_CELL = operator.attrgetter(*(f'_obj_{n}' for n in _CELL_FIELDS))
+_STORED_PAGES = operator.attrgetter(*(f'_obj_{n}' for n in _PAGES_FIELDS))
 
 
 def field(obj: Any, name: str) -> Any:
@@ -95,27 +114,47 @@ def node_states(
 ) -> tuple[state.NodeState, ...]:
     """What is free in a ``NUMATopology``."""
     nodes = []
-    for cell in host_topology.cells if host_topology else ():
-        dedicated = cpuset.of(cell.pcpuset)
-        pools = []
-        for pages in cell.mempages:
-            free = pages.free
-            pools.append(state.Pool(pages.size_kb, free + pages.used, free))
+    for cell in host_topology.cells if host_topology is not None else ():
+        try:
+            fields = _STORED_CELL(cell)
+            pages = tuple(map(_STORED_PAGES, fields[-1]))
+        except AttributeError:
+            fields = _CELL(cell)
+            pages = tuple(
+                (p.size_kb, p.total, p.used, field(p, 'reserved') or 0)
+                for p in fields[-1]
+            )
+        number, pcpus, pinned, memory, used, shared, shared_used, _ = fields
+        dedicated = _mask(frozenset(pcpus))
         nodes.append(
             state.NodeState(
-                id=cell.id,
-                dedicated=dedicated,
-                free=dedicated & ~cpuset.of(cell.pinned_cpus),
-                memory_mib=cell.memory,
-                memory_used_mib=cell.memory_usage,
-                pools=tuple(sorted(pools)),
-                shared_cpus=len(cell.cpuset),
-                shared_used=cell.cpu_usage,
-                cpu_ratio=cpu_ratio,
-                ram_ratio=ram_ratio,
+                number,
+                dedicated,
+                dedicated & ~cpuset.of(pinned),
+                memory,
+                used,
+                _pools(pages),
+                len(shared),
+                shared_used,
+                cpu_ratio,
+                ram_ratio,
             )
         )
     return tuple(nodes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _mask(cpus: frozenset[int]) -> cpuset.Mask:
+    """Hosts of one kind have the same dedicated CPUs."""
+    return cpuset.of(cpus)
+
+
+@functools.lru_cache(maxsize=4096)
+def _pools(pages: tuple[tuple[int, ...], ...]) -> tuple[state.Pool, ...]:
+    return tuple(
+        state.Pool(size, total - reserved, total - reserved - used)
+        for size, total, used, reserved in sorted(pages)
+    )
 
 
 def instance_topology(
