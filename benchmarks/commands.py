@@ -1,0 +1,135 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Times the command line, on one host and on a snapshot of 1,000."""
+
+import dataclasses
+import os
+import pathlib
+import random
+import subprocess
+import sys
+import tempfile
+
+from benchmarks import report
+from nova_epyc.allocation import hostmap
+from nova_epyc.allocation import result
+from nova_epyc.allocation import state
+from nova_epyc.allocation import traits
+from nova_epyc.cloud import admission
+from nova_epyc.cloud import model
+from nova_epyc.cloud import snapshot
+from nova_epyc.topology import parts
+from nova_epyc.tuning import reservation
+
+HOSTS = 1000
+KINDS = (('2x7742', '1'), ('2x7763', '4'), ('2x9654', '1'), ('2x9754', '2'))
+
+_MAIN = 'import sys; from nova_epyc.cmd import main; sys.exit(main.main())'
+_FLAVOR = 'vcpus=10,hw:cpu_policy=dedicated,hw:l3_pinning=ccx'
+_ONE_HOST = {
+    'topology': ['topology', '2x9754'],
+    'flavor check': ['flavor', 'check', _FLAVOR],
+}
+_CLOUD = ('capacity --flavor core.2', 'explain ccx.24', 'drain h3', 'audit')
+
+
+def _ask(vcpus: int, level: str) -> admission.Ask:
+    specs = {
+        'hw:cpu_policy': 'dedicated',
+        'hw:l3_pinning': level,
+        'hw:mem_page_size': '1GB',
+    }
+    flavor = model.Flavor(f'{level}.{vcpus}', vcpus, vcpus * 1024, specs)
+    return admission.Ask(flavor, flavor.request())
+
+
+def _empty(part: str, nps: str) -> model.Host:
+    layout = parts.named(part, nps=nps, memory_gib=1024, huge_pages=920)
+    cpus, host_map = reservation.cpus(layout), hostmap.HostMap(layout)
+    plenty = dict.fromkeys(('PCPU', 'MEMORY_MB'), model.Inventory(1 << 20))
+    return model.Host(
+        part,
+        state.idle(layout, cpus.dedicated, cpus.kept),
+        hostmap.encode(host_map),
+        (model.Provider(frozenset(traits.of_host(host_map)), plenty),),
+    )
+
+
+def _used(
+    host: model.Host, asks: list[admission.Ask], chance: random.Random
+) -> model.Host:
+    """The host once so many guests have come, and three in ten have gone."""
+    room, arrived, guests = admission.Room(host), [], []
+    for ask in chance.choices(asks, k=chance.randint(20, 120)):
+        if isinstance(placement := room.admit(ask), result.Placement):
+            room.take(ask, placement)
+            arrived.append((ask, placement))
+    nodes = room.nodes
+    for number, (ask, placement) in enumerate(arrived):
+        if chance.random() < 0.3:
+            nodes = state.consume(nodes, ask.request, placement, release=True)
+            continue
+        cells = tuple(
+            model.GuestCell(cell.vcpus, cell.memory_mib, placed)
+            for cell, placed in zip(
+                ask.request.cells, placement.cells, strict=True
+            )
+        )
+        project = f'p{chance.randrange(200)}'
+        guests.append(
+            model.Guest(f'{host.name}-{number}', project, ask.flavor, cells)
+        )
+    return dataclasses.replace(host, nodes=nodes, guests=tuple(guests))
+
+
+def cloud() -> model.Cloud:
+    chance = random.Random(1)
+    asks = [
+        _ask(vcpus, level)
+        for vcpus in (2, 4, 8, 16, 24)
+        for level in ('core', 'ccx', 'auto')
+    ]
+    kinds = [_empty(*kind) for kind in KINDS]
+    empty = (
+        dataclasses.replace(kinds[n % len(kinds)], name=f'h{n}')
+        for n in range(HOSTS)
+    )
+    return model.Cloud(
+        [_used(host, asks, chance) for host in empty],
+        [ask.flavor for ask in asks],
+    )
+
+
+def _measure(argv: list[str]) -> tuple[float, int]:
+    """The CPU seconds and the peak MiB of one run."""
+    with subprocess.Popen(
+        [sys.executable, '-c', _MAIN, *argv], stdout=subprocess.DEVNULL
+    ) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if os.waitstatus_to_exitcode(status) not in (0, 1):
+        raise RuntimeError(f'nova-epyc {" ".join(argv)} failed')
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss >> 10
+
+
+def run() -> list[report.Table]:
+    table = report.Table(
+        'commands', ('Command', 'Input', 'CPU s', 'Peak MiB', 'Target')
+    )
+
+    def add(name: str, argv: list[str], given: str, limit: int) -> None:
+        seconds, mib = _measure(argv)
+        met = seconds < limit and mib < 1000
+        verdict = table.verdict(met, f'{name} within {limit} s and 1 GB')
+        table.add(name, given, f'{seconds:.1f}', mib, f'{limit} s: {verdict}')
+
+    # First, since a child's peak memory starts from its parent's.
+    for name, argv in _ONE_HOST.items():
+        add(name, argv, 'named parts', 1)
+    large = cloud()
+    guests = sum(len(host.guests) for host in large.hosts)
+    with tempfile.TemporaryDirectory() as folder:
+        path = pathlib.Path(folder, 'cloud.json')
+        path.write_text(snapshot.dumps(large))
+        for command in _CLOUD:
+            argv = [*command.split(), f'--snapshot={path}']
+            add(command, argv, f'{HOSTS:,} hosts, {guests:,} guests', 10)
+    return [table]
