@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from cliff import command
 from cliff import lister
-from cliff import show
 
 from nova_epyc import errors
 from nova_epyc.topology import cpuset
@@ -56,8 +55,11 @@ class Command(command.Command):
             stream.flush()
 
 
-class _Reporter(Command):
+class Lister(Command, lister.Lister):
     """Adds a text form, as the default, to cliff's formats."""
+
+    #: The keys of a row, for when there is no row to show them.
+    COLUMNS: Sequence[str] = ()
 
     _report: Report
 
@@ -80,9 +82,7 @@ class _Reporter(Command):
     def run(self, parsed_args: argparse.Namespace) -> int:
         self._report = self.report(parsed_args)
         if parsed_args.formatter == _TEXT:
-            if not (
-                parsed_args.columns or getattr(parsed_args, 'sort_columns', ())
-            ):
+            if not (parsed_args.columns or parsed_args.sort_columns):
                 self.app.stdout.write(f'{self._report.text}\n')
                 return self._report.status
             parsed_args.formatter = 'table'
@@ -92,11 +92,6 @@ class _Reporter(Command):
             # So cliff reports an unknown column.
             raise errors.InputError(str(error)) from None
         return self._report.status
-
-
-class Lister(_Reporter, lister.Lister):
-    #: The keys of a row, for when there is no row to show them.
-    COLUMNS: Sequence[str] = ()
 
     def take_action(
         self, parsed_args: argparse.Namespace
@@ -108,14 +103,6 @@ class Lister(_Reporter, lister.Lister):
             [_flat(row[name]) if flat else row[name] for name in columns]
             for row in rows
         ]
-
-
-class ShowOne(_Reporter, show.ShowOne):
-    def take_action(
-        self, parsed_args: argparse.Namespace
-    ) -> tuple[Sequence[str], list[Any]]:
-        [row] = self._report.rows
-        return list(row), list(row.values())
 
 
 def _flat(value: Any) -> Any:

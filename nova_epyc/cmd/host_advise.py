@@ -12,7 +12,7 @@ from nova_epyc.tuning import findings
 from nova_epyc.tuning import reservation
 
 
-class HostAdvise(base.ShowOne):
+class HostAdvise(base.Lister):
     """Suggest a host's nova.conf lines and kernel command line."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -104,14 +104,19 @@ class HostAdvise(base.ShowOne):
                 f'# Kernel command line:\n#   {kernel}',
             )
         )
-        row = {
-            **advice.nova_conf['compute'],
-            'taken_cpus': cpuset.to_text(cpus.taken),
-            'ccds_lost': cost.ccds,
-            'ccxs_lost': cost.ccxs,
-            'huge_pages': sum(pages.values()),
-            'reserved_host_memory_mb': advice.kept_memory_mib,
-            'kernel_command_line': kernel,
-            'nova_conf': nova_conf,
+        sections: dict[str, base.Row] = {
+            **advice.nova_conf,
+            'kernel': {'command_line': kernel},
+            'summary': {
+                'taken_cpus': cpuset.to_text(cpus.taken),
+                'ccds_lost': cost.ccds,
+                'ccxs_lost': cost.ccxs,
+                'huge_pages': sum(pages.values()),
+            },
         }
-        return base.Report(text, [row])
+        rows = [
+            {'section': section, 'name': name, 'value': value}
+            for section, values in sections.items()
+            for name, value in values.items()
+        ]
+        return base.Report(text, rows)

@@ -41,7 +41,9 @@ class Topology(base.Lister):
                     'ccd': domain.ccd,
                     'ccx': number,
                     'cpus': cpuset.to_text(domain.cpus),
-                    'cores': sum(bool(c & domain.cpus) for c in host.cores),
+                    'cores': len(
+                        {host.core_of[c] for c in cpuset.members(domain.cpus)}
+                    ),
                     'nodes': list(domain.nodes),
                     'ccd_source': str(host.ccd_source),
                 }

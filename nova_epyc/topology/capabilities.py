@@ -19,12 +19,15 @@ def read(text: str, ccx_per_ccd: int | None = None) -> model.Host:
     if not cells:
         raise errors.TopologyError('the capabilities list no NUMA cells')
     builder.check_node_count(len(cells))
+    banks = root.findall('host/cache/bank[@level="3"]')
+    cpus = root.findall('host/topology/cells/cell/cpus/cpu')
+    if max(len(banks), len(cpus)) > cpuset.MAX_CPUS:
+        raise errors.TopologyError(
+            f'more CPUs or caches than the limit of {cpuset.MAX_CPUS}'
+        )
     return builder.build(
         cpus=[cpu for cell in cells for cpu in _cpus(cell)],
-        l3_domains=[
-            cpuset.parse(bank.get('cpus', ''))
-            for bank in root.iterfind('host/cache/bank[@level="3"]')
-        ],
+        l3_domains=[cpuset.parse(bank.get('cpus', '')) for bank in banks],
         nodes=[_node(cell) for cell in cells],
         generation=_generation(root),
         ccx_per_ccd=ccx_per_ccd,

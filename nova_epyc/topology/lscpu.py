@@ -33,6 +33,7 @@ _OFFLINE = ('no', 'n', 'false', '0')
 _ONLINE = ('yes', 'y', 'true', '1', '', '-')
 # Room for a blank line after each row, and for what is pasted around them.
 _MAX_LINES = 4 * cpuset.MAX_CPUS
+_MAX_LINE = 1024
 
 _Fields = Mapping[str, str]
 
@@ -86,6 +87,10 @@ def _table_rows(text: str, header: re.Match[str]) -> Iterator[_Row]:
     first = text.count('\n', 0, header.end()) + 1
     for number, line in enumerate(io.StringIO(text[header.end() :]), first):
         line = line.rstrip('\n')
+        if len(line) > _MAX_LINE:
+            raise errors.TopologyError(
+                f'line {number} is over the limit of {_MAX_LINE} characters'
+            )
         values = split(line)
         if not _is_row(line, values):
             continue

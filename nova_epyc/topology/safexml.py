@@ -4,8 +4,12 @@
 from lxml import etree
 
 from nova_epyc import errors
+from nova_epyc.topology import cpuset
 
 Element = etree._Element
+
+# hwloc, the wordiest, needs about 12 for each CPU.
+_MAX_TAGS = 32 * cpuset.MAX_CPUS
 
 
 def parse(text: str, root: str) -> Element:
@@ -13,6 +17,10 @@ def parse(text: str, root: str) -> Element:
     # libxml2 expands entities in attributes whatever it is told.
     if '<!ENTITY' in text:
         raise errors.TopologyError('the XML declares entities')
+    if text.count('<') > _MAX_TAGS:
+        raise errors.TopologyError(
+            f'the XML has more than the limit of {_MAX_TAGS} tags'
+        )
     parser = etree.XMLParser(
         # The text is decoded already, whatever its declaration says.
         encoding='utf-8',

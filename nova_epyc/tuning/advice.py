@@ -13,8 +13,6 @@ class Advice(NamedTuple):
     #: Values by section and option.
     nova_conf: Mapping[str, Mapping[str, str]]
     kernel: list[str]
-    #: None where the host's memory is unknown.
-    kept_memory_mib: int | None
 
 
 def advise(
@@ -26,7 +24,6 @@ def advise(
 ) -> Advice:
     """:param pages: The 1 GiB pages of each node with memory."""
     default = {'compute_driver': 'epyc.EpycDriver'}
-    kept_mib = None
     if memory_mib := sum(node.memory_kib for node in host.nodes) // 1024:
         rest = memory_mib - sum(pages.values()) * 1024
         kept_mib = min(rest, int(memory_mib * reservation.MOST_KEPT))
@@ -60,7 +57,7 @@ def advise(
     ]
     if sev:
         kernel += ['mem_encrypt=on', 'kvm_amd.sev=1']
-    return Advice(nova_conf, kernel, kept_mib)
+    return Advice(nova_conf, kernel)
 
 
 def _page_counts(pages: Mapping[int, int]) -> str:

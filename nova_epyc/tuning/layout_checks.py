@@ -101,7 +101,7 @@ def l3_boundaries(subject: Subject) -> Result:
         best = reservation.cpus(host, io_nodes=subject.io_nodes)
     except errors.InputError:
         return Result(Status.INFO, detail)
-    if lost.ccxs <= reservation.cost(host, best.dedicated).ccxs:
+    if split.bit_count() <= _split(domains, best.dedicated).bit_count():
         return Result(Status.INFO, detail)
     return warning(detail, _advised(subject))
 
@@ -157,7 +157,7 @@ def kept_memory(subject: Subject) -> Result:
 
 def huge_pages(subject: Subject) -> Result:
     host = subject.host
-    if not any(node.pages for node in host.nodes):
+    if not any(node.pages and node.memory_kib for node in host.nodes):
         return unknown("the host's pages")
     count = sum(reservation.huge_pages(host).values())
     fix = f'boot with default_hugepagesz=1G hugepagesz=1G hugepages={count}'

@@ -58,6 +58,7 @@ FAULTS = (
     ({CONF: conf('2-7,18-23,99')}, 'cpu-sets', 'cpu_dedicated_set'),
     ({CONF: conf('2-7,10-15')}, 'cpu-sets', 'cpu_dedicated_set'),
     ({CONF: conf('3-7,10-15,19-23,26-31')}, 'l3-boundaries', '2-7,10-15'),
+    ({CONF: conf('1-7,10-15,17-23,26-31', '0')}, 'l3-boundaries', '2-7'),
     ({CONF: conf('2-15,18-31')}, 'kept-cpus', '8-9'),
     ({CONF: conf(memory=512)}, 'kept-memory', 'reserved_host_memory_mb'),
     ({PAGES: 32}, 'kept-memory', 'fewer huge pages'),
@@ -135,6 +136,7 @@ class HostCheckTest(shell.Mixin, unittest.TestCase):
 
     def test_what_cannot_be_seen_is_unknown(self):
         unknown = dict.fromkeys(checks.CHECKS, 'unknown')
+        self.assertEqual(unknown, self.statuses('2x7742'))
         container = {**samples.sysfs(), 'proc/2/comm': 'bash'}
         self.assertEqual(unknown, self.statuses(container))
         self.assertEqual(unknown, self.statuses(self.file(samples.lscpu_e())))

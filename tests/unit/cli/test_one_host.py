@@ -194,8 +194,12 @@ class FlavorCheckTest(TestCase):
 
 
 class AdviseTest(TestCase):
+    def values(self, *argv):
+        rows = self.rows('host', 'advise', *argv)
+        return {row['name']: row['value'] for row in rows}
+
     def advise(self, *argv):
-        row = self.rows('host', 'advise', *argv)
+        row = self.values(*argv)
         return row['cpu_shared_set'], row['ccds_lost'], row['ccxs_lost']
 
     def test_the_reference_host_as_oslo_config_reads_it(self):
@@ -227,7 +231,7 @@ class AdviseTest(TestCase):
         )
 
     def test_the_host_joins_what_dpdk_has_broken(self):
-        row = self.rows('host', 'advise', '2x7742', '--taken=8,72-75')
+        row = self.values('2x7742', '--taken=8,72-75')
         self.assertEqual('8,72-75,136,200-203', row['taken_cpus'])
         self.assertEqual('9-11,76-79,137-139,204-207', row['cpu_shared_set'])
         self.assertEqual([2, 3], [row['ccds_lost'], row['ccxs_lost']])
@@ -237,16 +241,14 @@ class AdviseTest(TestCase):
         )
 
     def test_memory(self):
-        row = self.rows('host', 'advise', '2x7742', '--huge-pages=200')
-        self.assertIn(' hugepages=200 ', row['kernel_command_line'])
-        row = self.rows(
-            'host', 'advise', '2x7742', '--huge-pages=0', '--no-sev'
-        )
-        self.assertNotRegex(row['kernel_command_line'], 'hugepage|sev')
+        row = self.values('2x7742', '--huge-pages=200')
+        self.assertIn(' hugepages=200 ', row['command_line'])
+        row = self.values('2x7742', '--huge-pages=0', '--no-sev')
+        self.assertNotRegex(row['command_line'], 'hugepage|sev')
         files = samples.sysfs()
         files[f'{samples.SYSTEM}/node/node1/meminfo'] = 'MemTotal: 104857600'
-        row = self.rows('host', 'advise', self.file(samples.tar(files)))
-        self.assertIn(' hugepages=0:29,1:90 ', row['kernel_command_line'])
+        row = self.values(self.file(samples.tar(files)))
+        self.assertIn(' hugepages=0:29,1:90 ', row['command_line'])
 
     def test_bad_options(self):
         for cause, option in (
