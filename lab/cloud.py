@@ -157,3 +157,14 @@ def wait_for_state(server: str, expected: str) -> None:
         state == expected,
         f'server {server} is {state}, not {expected}: {records.fault(server)}',
     )
+
+
+def confirm(server: str) -> None:
+    """Wait for a resize or a cold migration, and confirm it."""
+    wait_for_state(server, 'resized')
+    openstack('server', 'resize', 'confirm', server)
+    processes.wait_for(
+        'the resize to be confirmed',
+        lambda: records.migration_status(server) == 'confirmed',
+    )
+    wait_for_state(server, 'active')

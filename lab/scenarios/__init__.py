@@ -16,6 +16,7 @@ ALL = {
     'moves': 'moves',
     'libvirt-xml': 'libvirt_xml',
     'crash': 'crash',
+    'commands': 'commands',
     'metadefs': 'metadefs',
     'tempest': 'gate',
 }

@@ -30,13 +30,7 @@ def run() -> None:
         specs = cloud.CCX | {'hw:numa_nodes': '2', 'hw:l3_domains': '4'}
         larger = space.flavor('after', 24, specs, ram=512)
         cloud.openstack('server', 'resize', server, f'--flavor={larger}')
-        cloud.wait_for_state(server, 'resized')
-        cloud.openstack('server', 'resize', 'confirm', server)
-        processes.wait_for(
-            'the resize to be confirmed',
-            lambda: records.migration_status(server) == 'confirmed',
-        )
-        cloud.wait_for_state(server, 'active')
+        cloud.confirm(server)
         view, guest = _observe('resized', server)
         errors.require_equal('vCPUs', len(guest.pins), 24)
         promises.check_owns_l3s(guest, count=4)
