@@ -7,7 +7,9 @@ so without this every request of a burst would be sent to the same last free
 one.
 """
 
-from typing import Any
+from collections.abc import Sequence
+import functools
+from typing import Any, NamedTuple
 
 from nova import context as nova_context
 from nova import exception
@@ -19,9 +21,20 @@ from nova_epyc import errors
 from nova_epyc.allocation import allocator
 from nova_epyc.allocation import hostmap
 from nova_epyc.allocation import result
+from nova_epyc.allocation import state
+from nova_epyc.allocation.request import Request
 from nova_epyc.scheduler import fitting
 from nova_epyc.seams import affinity
 from nova_epyc.seams import objects
+
+
+class _Wanted(NamedTuple):
+    #: For a guest with ``hw:l3_pinning``.
+    request: Request | None = None
+    networks: Any = None
+    devices: Sequence[Any] = ()
+    #: For any other guest that has a NUMA topology.
+    topology: Any = None
 
 
 def has_room(
@@ -69,19 +82,34 @@ def has_room(
                 topology, instance.numa_topology
             )
 
-    for mapping in sorted(mappings, key=lambda each: each.id):
-        if mapping.instance_uuid in coming and not mapping.queued_for_delete:
-            try:
-                other = nova_objects.RequestSpec.get_by_instance_uuid(
-                    context, mapping.instance_uuid
-                )
-                claimed = _claim(host, host_map, topology, other)
-            except (exception.RequestSpecNotFound, errors.FlavorError):
-                continue
-            topology = hardware.numa_usage_from_instance_numa(
-                topology, claimed
-            )
-    return _claim(host, host_map, topology, spec_obj) is not None
+    ahead = [
+        _wanted(mapping.instance_uuid)
+        for mapping in sorted(mappings, key=lambda each: each.id)
+        if mapping.instance_uuid in coming and not mapping.queued_for_delete
+    ]
+    # Nova's own fit goes first: it alone needs Nova's slow objects.
+    for plain in (each.topology for each in ahead if each.topology):
+        topology = hardware.numa_usage_from_instance_numa(
+            topology,
+            hardware.numa_fit_instance_to_host(
+                topology, plain.obj_clone(), provider_mapping=None
+            ),
+        )
+    nodes = objects.node_states(
+        topology, host.cpu_allocation_ratio, host.ram_allocation_ratio
+    )
+
+    def fit(guest: _Wanted) -> result.Placement | result.Refusal:
+        assert guest.request is not None
+        rule = affinity.of(
+            topology, guest.networks, guest.devices, host.pci_stats
+        )
+        return allocator.fit(host_map, nodes, guest.request, rule)
+
+    for guest in ahead:
+        if guest.request and isinstance(found := fit(guest), result.Placement):
+            nodes = state.consume(nodes, guest.request, found)
+    return isinstance(fit(_of(spec_obj)), result.Placement)
 
 
 def _uncounted(topology: Any, instance: Any) -> bool:
@@ -93,30 +121,26 @@ def _uncounted(topology: Any, instance: Any) -> bool:
     return bool(claimed.cpu_pinning | claimed.cpuset_reserved <= free)
 
 
-def _claim(
-    host: Any, host_map: hostmap.HostMap, topology: Any, spec_obj: Any
-) -> Any:
-    """The NUMA topology that the host's claim would give a guest, if any."""
+def _of(spec_obj: Any) -> _Wanted:
     request = fitting.request_of(spec_obj)
     if request is None or not request.spec.level:
-        return hardware.numa_fit_instance_to_host(
-            topology, spec_obj.numa_topology, provider_mapping=None
-        )
-    outcome = allocator.fit(
-        host_map,
-        objects.node_states(
-            topology, host.cpu_allocation_ratio, host.ram_allocation_ratio
-        ),
+        return _Wanted(topology=spec_obj.numa_topology)
+    return _Wanted(
         request,
-        affinity.of(
-            topology,
-            objects.field(spec_obj, 'network_metadata'),
-            fitting.pci_requests(spec_obj),
-            host.pci_stats,
-        ),
+        objects.field(spec_obj, 'network_metadata'),
+        fitting.pci_requests(spec_obj),
     )
-    if isinstance(outcome, result.Refusal):
-        return None
-    return objects.instance_topology(
-        spec_obj.flavor, objects.field(spec_obj, 'image'), outcome
-    )
+
+
+# Every later request of a burst asks about the same guests. What a server
+# wants cannot change before it is built.
+@functools.lru_cache(maxsize=2048)
+def _wanted(instance_uuid: str) -> _Wanted:
+    try:
+        return _of(
+            nova_objects.RequestSpec.get_by_instance_uuid(
+                nova_context.get_admin_context(), instance_uuid
+            )
+        )
+    except (exception.RequestSpecNotFound, errors.FlavorError):
+        return _Wanted()

@@ -110,8 +110,8 @@ SEAM = base.Seam(
         ),
         base.Point(
             'nova.compute.api:flavors.get_flavor_by_flavor_id',
-            'ctxt flavorid',
-            _get_flavor,
+            # The order of its parameters differs between releases.
+            wrapper=_get_flavor,
         ),
     ),
 )

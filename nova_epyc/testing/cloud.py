@@ -22,6 +22,7 @@ import uuid
 
 import fixtures
 from nova import context as nova_context
+from nova import monkey_patch
 from nova import objects
 import nova.conf
 from nova.scheduler.client import report
@@ -134,6 +135,15 @@ class Cloud(base.ServersTestBase):
     def _setup_services(self) -> None:
         # Formatting Nova's debug log would take most of the time.
         logging.getLogger().setLevel(self.LOG_LEVEL)
+        # Nova's base class has each idle thread wake 100 times a second.
+        self._patch('futurist._thread.ThreadWorker.MAX_IDLE_FOR', 0.1)
+        if not monkey_patch.is_patched():
+            # Before Nova 34 this looks for the test among green threads.
+            self._patch(
+                'nova.tests.fixtures.notifications.FakeVersionedNotifier.'
+                '_get_sender_test_case_id',
+                staticmethod(lambda: self.id()),
+            )
         use_wheel_paste_config(self)
         super()._setup_services()
 

@@ -1,12 +1,16 @@
 # SPDX-License-Identifier: Apache-2.0
 """A cloud that can check the promises on every host."""
 
+import _thread
 import collections
+import copyreg
 import hashlib
+from importlib import metadata
 import os
 import pathlib
 import shutil
 import subprocess
+import threading
 
 from nova import objects
 from nova.tests.functional.api import client
@@ -16,6 +20,11 @@ from nova_epyc.testing import hypervisor
 from nova_epyc.testing import machine
 from nova_epyc.topology import parts
 from tests import oracle
+
+# Nova 32 has native threads for its API and scheduler alone. Its compute,
+# which here shares their process, deep-copies a lock.
+if metadata.version('nova').startswith('32.'):
+    copyreg.pickle(_thread.LockType, lambda _: (threading.Lock, ()))
 
 PINNED = {'hw:cpu_policy': 'dedicated'}
 HUGE = {'hw:mem_page_size': '1GB'}
@@ -89,8 +98,9 @@ class TestCase(cloud.Cloud):
         server = self.boot(flavor, image, **fields)
         self.assertEqual('ERROR', server['status'])
         self.assertIsNone(host_of(server))
-        self.assertEqual(
-            {}, self._get_allocations_by_server_uuid(server['id'])
+        self.wait_for(
+            lambda: not self._get_allocations_by_server_uuid(server['id']),
+            'its allocations to be freed',
         )
         return self.wait_for(
             lambda: self.api.get_server(server['id']).get('fault'), 'a fault'

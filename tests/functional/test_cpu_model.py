@@ -97,7 +97,7 @@ class LargeGuestTest(base.TestCase):
 
     def test_memory_near_1_tib(self):
         self.flags(max_attempts=1, group='scheduler')
-        self.add_host('big', base.rome(memory_gib=8192))
+        self.add_host('big', base.rome(memory_gib=16384))
         # Nova has no validator for its own hw:maxphysaddr keys.
         self.api.microversion = '2.85'
 
