@@ -14,6 +14,10 @@ from nova_epyc.allocation import selection
 from nova_epyc.allocation import state
 from nova_epyc.allocation import units
 from nova_epyc.topology import model
+from nova_epyc.topology.cpuset import Mask
+
+# More KiB than any host has.
+_PLENTY = 1 << 50
 
 
 class Score(NamedTuple):
@@ -23,7 +27,8 @@ class Score(NamedTuple):
     #: that it spans at all, and the CPUs fenced. Without the first, a guest
     #: split over two large domains would tie with one that fills two small.
     alignment: tuple[int, ...]
-    #: What the host loses.
+    #: What the host loses: whole L3 domains, then scarce huge pages, then the
+    #: rest of ``selection.damage``.
     packing: tuple[int, ...]
 
 
@@ -36,17 +41,19 @@ def score(
     assert host_map.host is not None
     index = units.index(host_map.host)
     by_id = {node.id: node for node in nodes}
-    stranded = 0
+    pages = 0
     damage = []
     for cell, placed in zip(request.cells, placement.cells, strict=True):
         node = by_id[placed.node]
         owned = placement.owned & node.dedicated
         damage.append(selection.damage(index[node.id], node.free, owned))
-        stranded += _stranded_ccxs(index[node.id], node, cell, placed, owned)
+        if placed.page_size:
+            pages += _scarce_pages_left(node, cell, placed.page_size, owned)
+    broken, *lesser = map(sum, zip(*damage, strict=True))
     needless = placement.span - fewest_domains(host_map.host, request)
     return Score(
         (max(needless, 0), placement.span, placement.fenced),
-        (stranded, *map(sum, zip(*damage, strict=True))),
+        (broken, pages, *lesser),
     )
 
 
@@ -67,23 +74,18 @@ def fewest_domains(host: model.Host, request: request_.Request) -> int:
     )
 
 
-def _stranded_ccxs(
-    index: units.NodeUnits,
-    node: state.NodeState,
-    cell: request_.Cell,
-    placed: result.CellPlacement,
-    owned: int,
+def _scarce_pages_left(
+    node: state.NodeState, cell: request_.Cell, size_kib: int, owned: Mask
 ) -> int:
-    """How many more L3 domains' worth of CPUs would lack huge pages.
+    """The KiB of huge pages left on a node that would run out of them first.
 
-    A node's pages are taken to be meant for its dedicated CPUs, evenly.
+    There, the tightest fit of pages keeps room elsewhere for large guests.
+    Where CPUs would run out first, pages say nothing.
     """
     for pool in node.pools[1:]:
-        if pool.size_kib == placed.page_size and index.ccxs:
-            cpus_per_page = node.dedicated.bit_count() / pool.total
-            pages = cell.memory_mib * 1024 // pool.size_kib
-            before = node.free.bit_count() - pool.free * cpus_per_page
-            after = before - owned.bit_count() + pages * cpus_per_page
-            size = index.ccxs[0].cpus.bit_count()
-            return int(max(0, after) // size - max(0, before) // size)
-    return 0
+        if pool.size_kib == size_kib:
+            pages = pool.free - cell.memory_mib * 1024 // size_kib
+            cpus = (node.free & ~owned).bit_count()
+            if pages * node.dedicated.bit_count() < cpus * pool.total:
+                return pages * size_kib
+    return _PLENTY
