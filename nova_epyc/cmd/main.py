@@ -27,6 +27,7 @@ COMMANDS = {
     'host advise': 'nova_epyc.cmd.host_advise:HostAdvise',
     'host check': 'nova_epyc.cmd.host_check:HostCheck',
     'plan': 'nova_epyc.cmd.plan:Plan',
+    'simulate': 'nova_epyc.cmd.simulate:Simulate',
     'snapshot': 'nova_epyc.cmd.snapshot:Snapshot',
     'topology': 'nova_epyc.cmd.topology:Topology',
     'upgrade check': 'nova_epyc.cmd.upgrade:UpgradeCheck',

@@ -1,0 +1,86 @@
+# SPDX-License-Identifier: Apache-2.0
+"""How many guests each policy aligns, on the same traces."""
+
+from collections.abc import Sequence
+import functools
+import itertools
+
+from nova.scheduler.weights import cpu
+from nova.scheduler.weights import disk
+from nova.scheduler.weights import ram
+
+from benchmarks import report
+from benchmarks import workloads
+from nova_epyc.cloud import model
+from nova_epyc.simulation import fleet
+from nova_epyc.simulation import kubelet
+from nova_epyc.simulation import replay
+from nova_epyc.simulation import schedulers
+from nova_epyc.simulation import traces
+
+SEEDS = (1, 2, 3)
+REQUESTS = 1000
+#: Hosts, load, and the percentage that must be aligned.
+TARGETS = ((20, 85, 99.5), (20, 95, 98.0), (3, 85, 98.0))
+
+# Nova's other weighers would take half of the time, and cannot tell
+# simulated hosts apart. A test holds that no choice changes without them.
+WEIGHERS = (cpu.CPUWeigher, disk.DiskWeigher, ram.RAMWeigher)
+EPYC = functools.partial(schedulers.Epyc, weighers=WEIGHERS)
+STOCK = functools.partial(schedulers.Stock, weighers=WEIGHERS)
+POLICIES: dict[str, replay.MakePolicy] = {
+    'nova-epyc': EPYC,
+    'kubelet': kubelet.Kubelet,
+    'stock Nova': STOCK,
+}
+
+
+def play(
+    hosts: Sequence[model.Host],
+    policy: replay.MakePolicy,
+    mix: traces.Mix,
+    load: int,
+    seeds: Sequence[int] = SEEDS,
+) -> replay.Outcome:
+    outcome = replay.Outcome()
+    for seed in seeds:
+        events = workloads.trace(hosts, mix, load, REQUESTS, seed)
+        replay.Replay(hosts, policy, outcome).play(events)
+    return outcome
+
+
+def shares(tally: replay.Tally) -> str:
+    """Aligned, and refused in brackets."""
+    return (
+        f'{report.percent(tally.aligned, tally.requests, 2)} '
+        f'({report.percent(tally.refused, tally.requests, 2)})'
+    )
+
+
+def run() -> list[report.Table]:
+    tables = []
+    for count, load, target in TARGETS:
+        table = report.Table(
+            f'packing-{count}-{load}', ('Fleet', 'Sizes', *POLICIES, 'Target')
+        )
+        for name, sizes in itertools.product(
+            workloads.FLEETS, workloads.SIZES
+        ):
+            hosts = fleet.copies(workloads.FLEETS[name], count)
+            mix = workloads.mix(workloads.SIZES[sizes])
+            ours, peer, stock = (
+                play(hosts, policy, mix, load).total()
+                for policy in POLICIES.values()
+            )
+            met = 100 * ours.aligned >= target * ours.requests
+            table.add(
+                name,
+                sizes,
+                *map(shares, (ours, peer, stock)),
+                table.verdict(
+                    met and ours.refused <= stock.refused,
+                    f'{target}% on {count} {name} hosts at {load}%, {sizes}',
+                ),
+            )
+        tables.append(table)
+    return tables

@@ -1,0 +1,222 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Bursts of single creates through concurrent schedulers."""
+
+from nova_epyc.testing import cloud  # isort: skip
+
+import collections
+from collections.abc import Mapping
+import contextlib
+import itertools
+import logging
+import random
+import time
+from typing import Any
+from unittest import mock
+
+from lxml import etree
+from nova.conductor import rpcapi as conductor
+from nova.scheduler import manager as scheduler
+from nova.tests import fixtures as nova_fixtures
+
+from benchmarks import report
+from nova_epyc.scheduler import in_flight
+from nova_epyc.testing import machine
+from nova_epyc.topology import cpuset
+
+GUESTS = 200
+SCHEDULERS = 4
+LOAD = 0.9
+HOST = machine.reference()
+
+#: Each burst's level, the weight of each size, and the CPUs in a unit.
+BURSTS = {
+    'auto': ({2: 25, 4: 30, 8: 25, 16: 15, 32: 5}, 2),
+    'ccx': ({2: 10, 6: 45, 8: 20, 12: 20, 24: 5}, 8),
+}
+
+
+class _Cloud(cloud.Cloud):
+    CAST_AS_CALL = False
+    LOG_LEVEL = logging.WARNING
+
+
+def _sizes(weights: Mapping[int, int], unit: int) -> tuple[list[int], int]:
+    """A burst, and a number of hosts that it fills to just under ``LOAD``."""
+    chance = random.Random(0)
+    sizes = chance.choices(list(weights), list(weights.values()), k=GUESTS)
+    room = HOST.dedicated.bit_count() * LOAD
+    hosts = round(_owned(sizes, unit) / room)
+    # Redraw single guests until the total is within one unit of the aim.
+    while not 0 <= (gap := hosts * room - _owned(sizes, unit)) < unit:
+        index = chance.randrange(GUESTS)
+        (size,) = chance.choices(list(weights), list(weights.values()))
+        if (size > sizes[index]) == (gap > 0):
+            sizes[index] = size
+    return sizes, hosts
+
+
+def _owned(sizes: list[int], unit: int) -> int:
+    return sum(size + -size % unit for size in sizes)
+
+
+class _Burst:
+    def __init__(self, nova: _Cloud, hosts: int) -> None:
+        self.nova = nova
+        self.rescheduled: set[str] = set()
+        self.schedulers: set[int] = set()
+        # Nova's own default, which its test fixtures turn off.
+        nova.flags(
+            build_failure_weight_multiplier=1e6, group='filter_scheduler'
+        )
+        # One process does the work of a whole cloud, slowly.
+        nova.flags(
+            rpc_response_timeout=3600,
+            long_rpc_timeout=3600,
+            service_down_time=3600,
+        )
+        names = ['scheduler', *(f'other-{n}' for n in range(1, SCHEDULERS))]
+        for name in names[1:]:
+            nova.useFixture(nova_fixtures.ServiceFixture('scheduler', name))
+        # A real broker deals requests out; the fake one feeds a single reader.
+        turns = itertools.cycle(names)
+        client = nova.conductor.manager.compute_task_mgr.query_client
+        rpc = client.scheduler_rpcapi.client
+        prepare = rpc.prepare
+
+        def deal(**kwargs: Any) -> Any:
+            # A mere check of the version has no timeout.
+            server = next(turns) if 'timeout' in kwargs else None
+            return prepare(server=server, **kwargs)
+
+        rpc.prepare = deal
+        for number in range(hosts):
+            nova.add_host(f'host-{number}', HOST)
+
+        select = scheduler.SchedulerManager._select_destinations
+        reschedule = conductor.ComputeTaskAPI.build_instances
+
+        def selecting(manager: Any, *args: Any) -> Any:
+            self.schedulers.add(id(manager))
+            return select(manager, *args)
+
+        def rescheduling(api: Any, context: Any, **kwargs: Any) -> None:
+            self.rescheduled.update(each.uuid for each in kwargs['instances'])
+            reschedule(api, context, **kwargs)
+
+        nova.patch(
+            scheduler.SchedulerManager, '_select_destinations', selecting
+        )
+        nova.patch(conductor.ComputeTaskAPI, 'build_instances', rescheduling)
+
+    def run(self, flavors: list[str]) -> dict[str, str]:
+        """Create servers, and return the flavor of each that failed."""
+        # The API is slow here. So that it does not pace the burst, the
+        # conductor hears of all the requests at once.
+        held = []
+        build = conductor.ComputeTaskAPI.schedule_and_build_instances
+        with mock.patch.object(
+            conductor.ComputeTaskAPI,
+            'schedule_and_build_instances',
+            lambda *args, **kwargs: held.append((args, kwargs)),
+        ):
+            servers = {self.nova.create(each)['id']: each for each in flavors}
+        for args, kwargs in held:
+            build(*args, **kwargs)
+        deadline = time.monotonic() + 3600
+        while self.nova.api.get_servers(
+            False, {'status': 'BUILD', 'limit': 1}
+        ):
+            if time.monotonic() > deadline:
+                raise TimeoutError('the burst never ended')
+            time.sleep(10)
+        return {
+            uuid: flavor
+            for uuid, flavor in servers.items()
+            if self.nova.settled({'id': uuid})['status'] != 'ACTIVE'
+        }
+
+    def overlaps(self) -> int:
+        """The CPUs that two guests pin, in their XML, or fence."""
+        holders: collections.Counter[tuple[str, int]] = collections.Counter()
+        for name, hypervisor in self.nova.hypervisors.items():
+            for uuid, xml in hypervisor.domains().items():
+                pins = etree.XML(xml).iterfind('cputune/vcpupin')
+                cpus = [int(pin.attrib['cpuset']) for pin in pins]
+                record = self.nova.instance({'id': uuid}).numa_topology
+                holders.update(
+                    (name, c) for c in [*cpus, *record.cpuset_reserved]
+                )
+        return sum(count > 1 for count in holders.values())
+
+    def shunned(self) -> int:
+        self.nova.audit_hosts()
+        return sum(
+            self.nova.compute_node(name).stats['failed_builds'] != '0'
+            for name in self.nova.hypervisors
+        )
+
+
+def _measure(table: report.Table, level: str, *, counted: bool) -> None:
+    weights, unit = BURSTS[level]
+    sizes, hosts = _sizes(weights, unit)
+    with _Cloud.running() as nova, contextlib.ExitStack() as stack:
+        if not counted:
+            stack.enter_context(
+                mock.patch.object(in_flight, 'has_room', lambda *_: True)
+            )
+        burst = _Burst(nova, hosts)
+        specs = {'hw:cpu_policy': 'dedicated', 'hw:l3_pinning': level}
+        flavors = {size: nova.flavor(size, specs) for size in weights}
+        failed = burst.run([flavors[size] for size in sizes])
+        rescheduled, schedulers = len(burst.rescheduled), len(burst.schedulers)
+        overlaps, shunned = burst.overlaps(), burst.shunned()
+        # Nothing was deleted, so what boots now had room then.
+        fitting = {
+            flavor for flavor in set(failed.values()) if _boots(nova, flavor)
+        }
+    wrongly = sum(flavor in fitting for flavor in failed.values())
+    met = schedulers == SCHEDULERS and not (
+        overlaps or wrongly or shunned or rescheduled >= 0.02 * GUESTS
+    )
+    table.add(
+        level if counted else f'{level}, builds in flight not counted',
+        hosts,
+        report.percent(
+            _owned(sizes, unit), hosts * len(cpuset.members(HOST.dedicated))
+        ),
+        schedulers,
+        overlaps,
+        len(failed),
+        wrongly,
+        report.percent(rescheduled, GUESTS),
+        shunned,
+        table.verdict(met, f'races under {level}') if counted else 'control',
+    )
+
+
+def _boots(nova: _Cloud, flavor: str) -> bool:
+    server = nova.boot(flavor)
+    nova.delete(server)
+    return bool(server['status'] == 'ACTIVE')
+
+
+def run() -> list[report.Table]:
+    table = report.Table(
+        'races',
+        (
+            'Burst',
+            'Hosts',
+            'Load',
+            'Schedulers',
+            'Overlaps',
+            'In ERROR',
+            'Of those, with room',
+            'Rescheduled',
+            'Hosts shunned',
+            'Target',
+        ),
+    )
+    for level in BURSTS:
+        _measure(table, level, counted=True)
+    _measure(table, 'ccx', counted=False)
+    return [table]

@@ -1,0 +1,94 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The three-host packing target, through Nova's REST API.
+
+Guests are judged by the XML that libvirt was given.
+"""
+
+from nova_epyc.testing import cloud as cloud_  # isort: skip
+
+from collections.abc import Sequence
+import math
+
+from lxml import etree
+
+from benchmarks import packing
+from benchmarks import report
+from benchmarks import workloads
+from nova_epyc.simulation import fleet
+from nova_epyc.simulation import replay
+from nova_epyc.simulation import traces
+from nova_epyc.testing import machine
+
+LOAD = 85
+#: After the generator's warm-up, whose second half is counted here too.
+REQUESTS = 100
+
+
+def _trace() -> list[traces.Event]:
+    """Count every arrival once the hosts have filled."""
+    hosts, mix = workloads.FLEETS['Mixed'], workloads.mix(workloads.WIDE)
+    events, full = [], False
+    for event in workloads.trace(hosts, mix, LOAD, REQUESTS, seed=1):
+        if isinstance(event, traces.Arrival):
+            event = event._replace(counted=full)
+        else:
+            full = True
+        events.append(event)
+    return events
+
+
+def _aligned(cloud: cloud_.Cloud, server: cloud_.Json) -> bool:
+    host = cloud.hypervisors[server['OS-EXT-SRV-ATTR:host']].machine.host
+    pins = etree.XML(cloud.xml(server)).findall('cputune/vcpupin')
+    assert len(pins) == server['flavor']['vcpus']
+    spanned = {host.l3_of[int(pin.attrib['cpuset'])] for pin in pins}
+    size = host.l3_domains[0].cpus.bit_count()
+    return len(spanned) == math.ceil(len(pins) / size)
+
+
+def _boot_all(events: Sequence[traces.Event]) -> replay.Tally:
+    tally, flavors = replay.Tally(), {}
+    servers: dict[int, cloud_.Json] = {}
+    with cloud_.Cloud.running() as cloud:
+        for part, options in workloads.PARTS.items():
+            cloud.add_host(f'host-{part}', machine.named(part, **options))
+        for event in events:
+            if isinstance(event, traces.Departure):
+                cloud.delete(servers.pop(event.guest))
+                continue
+            flavor = event.flavor
+            if flavor not in flavors:
+                flavors[flavor] = cloud.flavor(
+                    flavor.vcpus, flavor.extra_specs, flavor.memory_mib
+                )
+            server = servers[event.guest] = cloud.boot(flavors[flavor])
+            if event.counted:
+                booted = server['status'] == 'ACTIVE'
+                tally.requests += 1
+                tally.refused += not booted
+                tally.aligned += booted and _aligned(cloud, server)
+    return tally
+
+
+def run() -> list[report.Table]:
+    table = report.Table(
+        'rest', ('Through', 'Requests', 'Aligned (refused)', 'Target')
+    )
+    events = _trace()
+    hosts = fleet.copies(workloads.FLEETS['Mixed'], 3)
+    for name, tally in (
+        (
+            'The simulator',
+            replay.Replay(hosts, packing.EPYC).play(events).total(),
+        ),
+        ('The REST API', _boot_all(events)),
+    ):
+        table.add(
+            name,
+            tally.requests,
+            packing.shares(tally),
+            table.verdict(
+                tally.aligned >= 0.98 * tally.requests, f'98% through {name}'
+            ),
+        )
+    return [table]

@@ -1,0 +1,229 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The whole of ``select_destinations``, with its databases and Placement."""
+
+from nova_epyc.testing import cloud as cloud_  # isort: skip
+
+from collections.abc import Callable, Iterator
+import contextlib
+import functools
+import logging
+import pkgutil
+import statistics
+import time
+from typing import Any
+from unittest import mock
+import uuid
+
+from nova import objects
+import nova.conf
+from nova.scheduler import manager
+from nova.scheduler import request_filter
+from nova.scheduler.filters import numa_topology_filter
+
+from benchmarks import report
+from benchmarks import timing
+from benchmarks import workloads
+from nova_epyc.allocation import hostmap
+from nova_epyc.cloud import model
+from nova_epyc.scheduler import filters
+from nova_epyc.scheduler import weights
+from nova_epyc.seams import request_filter as our_request_filter
+from nova_epyc.seams import services
+from nova_epyc.simulation import fleet
+from nova_epyc.simulation import nova_view
+
+HOSTS = 1000
+REPEATS = 3
+
+
+class Meter:
+    """Adds up CPU time in our code, less the Nova code that it wraps."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._ours = False
+        self._since = 0.0
+
+    def _switch(self, ours: bool) -> bool:
+        now, before = time.process_time(), self._ours
+        self.seconds += (now - self._since) * before
+        self._ours, self._since = ours, now
+        return before
+
+    def around(self, function: Callable[..., Any], ours: bool) -> Any:
+        def metered(*args: Any, **kwargs: Any) -> Any:
+            before = self._switch(ours)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._switch(before)
+
+        return metered
+
+
+@contextlib.contextmanager
+def _seams(meter: Meter | None) -> Iterator[None]:
+    """Put all our scheduler code on a meter or, without one, take it out."""
+    ours = our_request_filter.require_epyc_host
+    checks = [f for f in request_filter.ALL_REQUEST_FILTERS if f is not ours]
+    patches: list[Any] = []
+    for point in (p for seam in services.scheduler() for p in seam.points):
+        if point.wrapper:
+            function = pkgutil.resolve_name(point.path).__wrapped__
+            if meter:
+                inner = meter.around(function, ours=False)
+                seam = functools.partial(point.wrapper, inner)
+                function = meter.around(seam, ours=True)
+            patches.append(mock.patch(point.path.replace(':', '.'), function))
+    if meter:
+        checks.append(meter.around(ours, ours=True))
+        for owner, name, mine in (
+            (filters.EpycTopologyFilter, 'filter_all', True),
+            (weights.EpycWeigher, 'weigh_objects', True),
+            (weights.EpycWeigher, 'weight_multiplier', True),
+            (numa_topology_filter.NUMATopologyFilter, 'host_passes', False),
+        ):
+            function = meter.around(getattr(owner, name), mine)
+            patches.append(mock.patch.object(owner, name, function))
+    patches.append(
+        mock.patch.object(request_filter, 'ALL_REQUEST_FILTERS', checks)
+    )
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
+        yield
+
+
+class Cloud(cloud_.Cloud):
+    """Its hosts are records alone, with no compute service behind them."""
+
+    LOG_LEVEL = logging.WARNING
+
+    def record(self, host: fleet.Host) -> None:
+        name, node_uuid = host.origin.name, str(uuid.uuid4())
+        state = nova_view.View(host).state()
+        objects.Service(self.ctxt, host=name, binary='nova-compute').create()
+        objects.ComputeNode(
+            self.ctxt,
+            uuid=node_uuid,
+            host=name,
+            hypervisor_hostname=name,
+            hypervisor_type='QEMU',
+            hypervisor_version=10_000_000,
+            cpu_info='{}',
+            vcpus=state.vcpus_total,
+            vcpus_used=state.vcpus_used,
+            memory_mb=state.free_ram_mb,
+            memory_mb_used=0,
+            free_ram_mb=state.free_ram_mb,
+            local_gb=1000,
+            local_gb_used=0,
+            free_disk_gb=1000,
+            cpu_allocation_ratio=state.cpu_allocation_ratio,
+            ram_allocation_ratio=state.ram_allocation_ratio,
+            disk_allocation_ratio=1.0,
+            numa_topology=state.numa_topology._to_json(),
+            stats={hostmap.STATS_KEY: host.origin.map_text},
+        ).create()
+        url = f'/resource_providers/{node_uuid}'
+        inventories = {
+            resource: {'total': total, 'reserved': total - host.free[resource]}
+            for resource, total in host.capacity.items()
+        }
+        self._place('post', '/resource_providers', name=name, uuid=node_uuid)
+        for generation, (key, value) in enumerate(
+            (
+                ('inventories', inventories),
+                ('traits', [*host.origin.traits, 'OWNER_NOVA']),
+            )
+        ):
+            body = {key: value, 'resource_provider_generation': generation}
+            self._place('put', f'{url}/{key}', **body)
+
+    def _place(self, method: str, url: str, **body: Any) -> None:
+        answer = getattr(self.placement, method)(url, body, version='1.20')
+        assert answer.status < 300, answer.body
+
+    def managers(self) -> tuple[Any, Any]:
+        """A scheduler with our filter and weigher, and one with Nova's."""
+        options = nova.conf.CONF.filter_scheduler
+        self.flags(service_down_time=1 << 30)
+        epyc = manager.SchedulerManager()
+        self.flags(
+            enabled_filters=[
+                *options.enabled_filters[:-1],
+                'NUMATopologyFilter',
+            ],
+            weight_classes=options.weight_classes[:-1],
+            group='filter_scheduler',
+        )
+        return epyc, manager.SchedulerManager()
+
+    def select(self, scheduler: Any, flavor: model.Flavor) -> float:
+        """Schedule a new server, and return the seconds that it took."""
+        spec = nova_view.request_spec(flavor)
+        spec.instance_uuid = server = str(uuid.uuid4())
+        objects.InstanceMapping(
+            self.ctxt,
+            instance_uuid=server,
+            cell_mapping=None,
+            project_id=spec.project_id,
+            user_id=spec.user_id,
+        ).create()
+        # As compute services do, so that it need not ask the database.
+        scheduler.host_manager._instance_info = {
+            f'host{n}': {'instances': {}, 'updated': True}
+            for n in range(HOSTS)
+        }
+        timing.forget()
+        seconds = timing.seconds(
+            lambda: scheduler.select_destinations(
+                self.ctxt,
+                spec_obj=spec,
+                instance_uuids=[server],
+                return_objects=True,
+                return_alternates=True,
+            )
+        )
+        self.placement.delete(f'/allocations/{server}')
+        return seconds
+
+
+def run() -> list[report.Table]:
+    table = report.Table(
+        'whole-call', ('Flavor', 'Scheduler', 'Whole call', 'In our code')
+    )
+    with Cloud.running() as cloud:
+        for trait in workloads.ROME.traits:
+            if trait.startswith('CUSTOM_'):
+                cloud._place('put', f'/traits/{trait}')
+        for host in workloads.part_full(fleet.copies([workloads.ROME], HOSTS)):
+            cloud.record(host)
+        epyc, stock = cloud.managers()
+        cases = (
+            ('Plain pinned', stock, workloads.PLAIN),
+            ('auto', epyc, workloads.AUTO),
+            ('Plain pinned', epyc, workloads.PLAIN),
+            ('Unpinned', epyc, {'hw:cpu_policy': 'shared'}),
+        )
+        times: list[list[tuple[float, float]]] = [[] for _ in cases]
+        with timing.settled_heap():
+            for _ in range(REPEATS):
+                for found, (_, scheduler, specs) in zip(
+                    times, cases, strict=True
+                ):
+                    meter = Meter()
+                    with _seams(meter if scheduler is epyc else None):
+                        whole = cloud.select(
+                            scheduler, workloads.flavor(16, specs)
+                        )
+                    found.append((whole, meter.seconds / whole))
+    for found, (name, scheduler, _) in zip(times, cases, strict=True):
+        whole, share = map(statistics.median, zip(*found, strict=True))
+        table.add(
+            name,
+            'nova-epyc' if scheduler is epyc else 'stock Nova',
+            f'{whole:.1f} s',
+            f'{share:.1%}' if scheduler is epyc else '',
+        )
+    return [table]

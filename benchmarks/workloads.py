@@ -1,0 +1,103 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The hosts and the flavors that the benchmarks share."""
+
+from collections.abc import Iterator, Mapping, Sequence
+import random
+from typing import Any
+
+from nova_epyc.allocation import hostmap
+from nova_epyc.allocation import state
+from nova_epyc.cloud import model
+from nova_epyc.simulation import fleet
+from nova_epyc.simulation import traces
+from nova_epyc.testing import machine
+from nova_epyc.topology import cpuset
+
+PLAIN = {'hw:cpu_policy': 'dedicated'}
+AUTO = {**PLAIN, 'hw:l3_pinning': 'auto'}
+
+POWERS = {2: 25, 4: 30, 8: 25, 16: 15, 32: 5}
+WIDE = {**POWERS, 6: 10, 12: 10, 24: 5}
+SIZES = {'powers': POWERS, 'wide': WIDE}
+
+
+def host(part: str, kept: str | None = None, **kwargs: Any) -> model.Host:
+    """An idle host. By default it keeps an L3 domain of each socket."""
+    made = machine.named(part, kept, **{'memory_gib': 1024, **kwargs})
+    return fleet.idle_host(
+        hostmap.HostMap(made.host, machine_type='q35'),
+        state.idle(made.host, made.dedicated, made.shared),
+    )
+
+
+PARTS: dict[str, dict[str, Any]] = {
+    '2x7742': {'memory_gib': 1024},
+    '2x7763': {'memory_gib': 1024},
+    '2x9654': {'memory_gib': 1536, 'nps': '4'},
+}
+ROME, MILAN, GENOA = (host(part, **more) for part, more in PARTS.items())
+FLEETS = {
+    'Rome': [ROME],
+    'Milan': [MILAN],
+    'Genoa NPS4': [GENOA],
+    'Mixed': [ROME, MILAN, GENOA],
+}
+
+
+def flavor(vcpus: int, specs: Mapping[str, str], gib: int = 2) -> model.Flavor:
+    """:param gib: Memory for each vCPU."""
+    kind = specs.get('hw:l3_pinning', 'plain')
+    name = f'{kind}.{vcpus}c.{vcpus * gib}g'
+    return model.Flavor(name, vcpus, vcpus * gib * 1024, specs)
+
+
+def mix(
+    sizes: Mapping[int, int], specs: Mapping[str, str] = AUTO, gib: int = 2
+) -> traces.Mix:
+    return [(flavor(n, specs, gib), weight) for n, weight in sizes.items()]
+
+
+def trace(
+    hosts: Sequence[model.Host],
+    flavors: traces.Mix,
+    load: int,
+    requests: int,
+    seed: int,
+) -> list[traces.Event]:
+    cpus = fleet.dedicated_cpus(hosts) * load // 100
+    return list(traces.generate(flavors, cpus, requests, seed))
+
+
+def part_full(
+    hosts: Sequence[model.Host], share: float = 0.5, seed: int = 0
+) -> Iterator[fleet.Host]:
+    """Hosts that are each used in a way of their own, so caches cannot help.
+
+    Their cores are cut into runs of the sizes in ``WIDE``, whatever the L3
+    boundaries, and about ``share`` of the runs are taken.
+    """
+    chance = random.Random(seed)
+    sizes, weights = zip(*WIDE.items(), strict=True)
+    for origin in hosts:
+        made = fleet.Host(origin)
+        cores, taken = list(made.topology.cores), 0
+        while cores:
+            (vcpus,) = chance.choices(sizes, weights)
+            count = vcpus // made.topology.threads_per_core
+            if chance.random() < share:
+                taken |= cpuset.union(cores[:count])
+            del cores[:count]
+        made.free['PCPU'] -= (made.free_cpus & taken).bit_count()
+        made.nodes = tuple(_used(node, taken) for node in made.nodes)
+        yield made
+
+
+def _used(node: state.NodeState, cpus: int) -> state.NodeState:
+    mib = (node.free & cpus).bit_count() * 2048
+    small, *huge = node.pools
+    left = small.free - mib * 1024 // small.size_kib
+    return node._replace(
+        free=node.free & ~cpus,
+        memory_used_mib=mib,
+        pools=(small._replace(free=left), *huge),
+    )

@@ -1,0 +1,247 @@
+# SPDX-License-Identifier: Apache-2.0
+import codecs
+import unittest
+
+from benchmarks import packing
+from benchmarks import workloads
+from nova_epyc import errors
+from nova_epyc.cloud import model
+from nova_epyc.simulation import fleet
+from nova_epyc.simulation import history
+from nova_epyc.simulation import kubelet
+from nova_epyc.simulation import replay
+from nova_epyc.simulation import schedulers
+from nova_epyc.simulation import traces
+from nova_epyc.topology import cpuset
+from nova_epyc.topology import parts
+
+# Four L3 domains of 8 CPUs on each of two nodes, with nothing kept.
+SMALL = workloads.host('1x7502', kept='', nps='2')
+MIX = workloads.mix({2: 25, 4: 30, 6: 10, 8: 25, 16: 10})
+
+
+def arrivals(*flavors):
+    return [traces.Arrival(n, flavor) for n, flavor in enumerate(flavors)]
+
+
+def choices(hosts, policy, events):
+    played = replay.Replay(hosts, policy)
+    played.play(events)
+    return {
+        guest: (host.origin.name, placement.owned)
+        for guest, (_, (host, placement)) in played.guests.items()
+    }
+
+
+class GeneratorTest(unittest.TestCase):
+    def test_it_holds_the_load_and_counts_after_warming_up(self):
+        present, counted, first_departure = {}, [], None
+        for event in traces.generate(MIX, 400, 300, seed=1):
+            if isinstance(event, traces.Departure):
+                del present[event.guest]
+                first_departure = first_departure or len(present) + 1
+                continue
+            present[event.guest] = event.flavor.vcpus
+            self.assertLessEqual(sum(present.values()), 400)
+            if event.counted:
+                counted.append((event.guest, sum(present.values())))
+        self.assertEqual(300, len(counted))
+        self.assertEqual(2 * first_departure, counted[0][0])
+        self.assertGreater(sum(load for _, load in counted) / 300, 390)
+
+    def test_the_seed_decides(self):
+        a, b, c = (list(traces.generate(MIX, 99, 50, n)) for n in (1, 1, 2))
+        self.assertEqual(a, b)
+        self.assertNotEqual(a, c)
+
+
+class KubeletTest(unittest.TestCase):
+    def test_the_rule(self):
+        host = parts.named('1x7502', smt=False)
+        for free, need, expected in (
+            # Whole domains, then the fullest that holds the rest.
+            ('0-2,4-7,10-11,12-15', 6, '4-7,10-11'),
+            ('0-2,4-7,10-11,12-15', 8, '4-7,12-15'),
+            ('0-2,4-7,10-11', 3, '0-2'),
+            # No domain holds it.
+            ('0,4-5,8', 3, '0,4-5'),
+        ):
+            taken = kubelet.take(host, cpuset.parse(free), need)
+            self.assertEqual(expected, cpuset.to_text(cpuset.of(taken)))
+        self.assertIsNone(kubelet.take(host, cpuset.parse('0-2'), 4))
+
+    def test_it_spreads_and_may_cross_nodes(self):
+        guest = workloads.flavor(24, workloads.AUTO)
+        placed = choices(
+            fleet.copies([SMALL], 2), kubelet.Kubelet, arrivals(*[guest] * 5)
+        )
+        self.assertEqual(
+            [
+                ('host0', '0-11,32-43'),
+                ('host1', '0-11,32-43'),
+                ('host0', '12-23,44-55'),
+                ('host1', '12-23,44-55'),
+            ],
+            [(host, cpuset.to_text(cpus)) for host, cpus in placed.values()],
+        )
+
+
+class ReplayTest(unittest.TestCase):
+    def test_it_counts_misses_refusals_and_fences(self):
+        ccx = workloads.flavor(6, {**workloads.AUTO, 'hw:l3_pinning': 'ccx'})
+        six, four = (workloads.flavor(n, workloads.AUTO) for n in (6, 4))
+        # Eight domains: one is owned, and seven are left with a core each.
+        events = arrivals(ccx, *[six] * 7, four, ccx)
+        events += [traces.Departure(9), traces.Departure(0)]
+        events += [traces.Arrival(10, four)]
+        outcome = replay.Replay(
+            fleet.copies([SMALL], 1), schedulers.Epyc
+        ).play(events)
+        self.assertEqual(
+            {
+                ccx.name: replay.Tally(2, aligned=1, refused=1),
+                six.name: replay.Tally(7, aligned=7, refused=0),
+                four.name: replay.Tally(2, aligned=1, refused=0),
+            },
+            outcome.by_flavor,
+        )
+        self.assertEqual(2 * 10, outcome.fenced)
+
+    def test_a_host_is_idle_again_once_every_guest_has_left(self):
+        hosts = fleet.copies([workloads.host('1x7502', huge_pages=64)], 2)
+        paged = {**workloads.AUTO, 'hw:mem_page_size': 'large'}
+        mix = [*MIX, *workloads.mix({8: 20}, paged | {'hw:numa_nodes': '1'})]
+        events = workloads.trace(hosts, mix, 95, 40, seed=1)
+        for policy in packing.POLICIES.values():
+            played = replay.Replay(hosts, policy)
+            played.play(events)
+            self.assertNotEqual(hosts[0].nodes, played.hosts[0].nodes)
+            played.play(list(map(traces.Departure, played.guests)))
+            for host in played.hosts:
+                self.assertEqual(host.origin.nodes, host.nodes)
+                self.assertEqual(host.capacity, host.free)
+
+    def test_the_weighers_that_the_benchmarks_omit_change_nothing(self):
+        hosts = fleet.copies([SMALL, workloads.host('1x7513')], 4)
+        events = workloads.trace(hosts, MIX, 90, 60, seed=1)
+        for whole, quick in (
+            (schedulers.Epyc, packing.EPYC),
+            (schedulers.Stock, packing.STOCK),
+        ):
+            self.assertEqual(
+                choices(hosts, whole, events), choices(hosts, quick, events)
+            )
+
+    def test_a_busy_mixed_fleet_stays_aligned(self):
+        hosts = fleet.copies(workloads.FLEETS['Mixed'], 3)
+        mix = workloads.mix(workloads.WIDE)
+        events = workloads.trace(hosts, mix, 85, 400, seed=7)
+        ours, peer, stock = (
+            replay.Replay(hosts, policy).play(events).total()
+            for policy in packing.POLICIES.values()
+        )
+        self.assertGreaterEqual(ours.aligned, 0.98 * 400)
+        self.assertGreater(ours.aligned, peer.aligned)
+        self.assertLess(stock.aligned, 0.4 * 400)
+        self.assertLessEqual(ours.refused, stock.refused)
+
+    def test_packing_unmarked_guests_aligns_them(self):
+        hosts = fleet.copies([SMALL], 1)
+        events = arrivals(*[workloads.flavor(8, workloads.PLAIN)] * 4)
+        off, on = (
+            replay.Replay(each, schedulers.Epyc).play(events).total().aligned
+            for each in (hosts, list(map(fleet.packing_unmarked, hosts)))
+        )
+        self.assertEqual((0, 4), (off, on))
+
+    def test_unpinned_guests_take_memory_and_are_not_counted(self):
+        hog = model.Flavor('hog', 1, 1024 * 1024)
+        events = arrivals(hog, workloads.flavor(2, workloads.AUTO))
+        hosts = fleet.copies([workloads.ROME], 1)
+        for policy in packing.POLICIES.values():
+            self.assertEqual(
+                replay.Tally(1, aligned=0, refused=1),
+                replay.Replay(hosts, policy).play(events).total(),
+            )
+
+
+CSV = """\
+start,end,vcpus,memory_mib
+2025-01-13 08:00:00,2025-01-14 09:30:00,16,8192
+2025-01-14T10:30:00+01:00,,4,
+2025-01-13 09:00:00,2025-01-13 09:00:00,8,2048
+"""
+STORY = ['+16/8192', '+8/2048', '-8/2048', '-16/8192', '+4/2048']
+
+
+class HistoryTest(unittest.TestCase):
+    def read(self, data):
+        big = model.Flavor('big', 32, 1024, workloads.PLAIN)
+        return history.read(
+            data if isinstance(data, bytes) else data.encode(),
+            history.Defaults({'big': big}.get, workloads.AUTO, 512),
+        )
+
+    def story(self, data):
+        sizes, told = {}, []
+        for event in self.read(data):
+            if isinstance(event, traces.Arrival):
+                flavor = event.flavor
+                sizes[event.guest] = f'{flavor.vcpus}/{flavor.memory_mib}'
+            sign = '+' if isinstance(event, traces.Arrival) else '-'
+            told.append(sign + sizes[event.guest])
+        return told
+
+    def test_files_as_people_save_them(self):
+        header, *rows = CSV.splitlines()
+        boxed = [f'| {row.replace(",", " | ")} |' for row in (header, *rows)]
+        rule = '+---+---+'
+        for data in (
+            CSV,
+            CSV.replace('\n', '\r\n').encode('utf-16'),
+            codecs.BOM_UTF8 + CSV.encode(),
+            CSV.replace(',', ';'),
+            CSV.replace(',', '\t').replace('\t\t', '\tNULL\t'),
+            CSV.replace(header, 'Created At,deleted_at,vCPUs,memory_mb'),
+            CSV.replace(',16,', ',"16.0",') + ',,,\n',
+            f'$ cat guests.csv\n{CSV}me@ctl:~$ ',
+            '\n'.join([rule, boxed[0], rule, *boxed[1:], rule]),
+        ):
+            with self.subTest(data):
+                self.assertEqual(STORY, self.story(data))
+
+    def test_flavors_and_extra_specs(self):
+        events = self.read(
+            'start,end,flavor,vcpus,hw:l3_pinning\n'
+            '1,,big,,\n2,,old,6,ccx\n3,,,2,none\n'
+        )
+        self.assertEqual(
+            [('big', 32, None), ('old', 6, 'ccx'), ('2', 2, None)],
+            [
+                (e.flavor.name, e.flavor.vcpus, e.flavor.request().spec.level)
+                for e in events
+            ],
+        )
+
+    def test_errors_name_the_line_and_the_cause(self):
+        head = 'start,end,vcpus\n'
+        for data, cause in (
+            ('', 'needs a header'),
+            (head, 'no guests'),
+            ('start,stop,vcpus\n1,2,4', 'line 1: needs a column named end'),
+            ('start,end,vcpus,vCPUs\n', 'line 1: two columns give vcpus'),
+            (head + '\n5,4,2', 'line 3: its end is before its start'),
+            (head + '01/02/2025,,2', "line 2: start must be .*'01/02/2025'"),
+            (head + '2025-13-01,,2', 'line 2: start must be'),
+            (head + '1,2025-01-01,2', 'all numbers or all dates'),
+            (head + '1,,1.024', "line 2: vcpus must be .*'1.024'"),
+            (head + '1,,0', 'line 2: vcpus must be'),
+            (head + '1,5,2,2', 'line 2 has more cells'),
+            ('start,end,flavor\n1,,tiny', "line 2: flavor 'tiny' is not"),
+            ('start,end,vcpus,hw:l3_pinning\n1,,2,x', 'line 2: .*l3_pinning'),
+        ):
+            with (
+                self.subTest(data),
+                self.assertRaisesRegex(errors.InputError, cause),
+            ):
+                self.read(data)
