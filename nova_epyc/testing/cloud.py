@@ -31,6 +31,7 @@ from nova.tests.functional.libvirt import base
 from nova_epyc import conf
 from nova_epyc.testing import hypervisor
 from nova_epyc.testing import machine as machine_
+from nova_epyc.testing import threads
 from nova_epyc.topology import cpuset
 
 T = TypeVar('T')
@@ -135,15 +136,8 @@ class Cloud(base.ServersTestBase):
     def _setup_services(self) -> None:
         # Formatting Nova's debug log would take most of the time.
         logging.getLogger().setLevel(self.LOG_LEVEL)
-        # Nova's base class has each idle thread wake 100 times a second.
-        self._patch('futurist._thread.ThreadWorker.MAX_IDLE_FOR', 0.1)
         if not monkey_patch.is_patched():
-            # Before Nova 34 this looks for the test among green threads.
-            self._patch(
-                'nova.tests.fixtures.notifications.FakeVersionedNotifier.'
-                '_get_sender_test_case_id',
-                staticmethod(lambda: self.id()),
-            )
+            threads.prepare(self)
         use_wheel_paste_config(self)
         super()._setup_services()
 

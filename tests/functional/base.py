@@ -1,16 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 """A cloud that can check the promises on every host."""
 
-import _thread
 import collections
-import copyreg
 import hashlib
-from importlib import metadata
 import os
 import pathlib
 import shutil
 import subprocess
-import threading
 
 from nova import objects
 from nova.tests.functional.api import client
@@ -20,11 +16,6 @@ from nova_epyc.testing import hypervisor
 from nova_epyc.testing import machine
 from nova_epyc.topology import parts
 from tests import oracle
-
-# Nova 32 has native threads for its API and scheduler alone. Its compute,
-# which here shares their process, deep-copies a lock.
-if metadata.version('nova').startswith('32.'):
-    copyreg.pickle(_thread.LockType, lambda _: (threading.Lock, ()))
 
 PINNED = {'hw:cpu_policy': 'dedicated'}
 HUGE = {'hw:mem_page_size': '1GB'}

@@ -1,0 +1,41 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What Nova's test fixtures lack to run a whole cloud on native threads."""
+
+import _thread
+from collections.abc import Iterator
+import contextlib
+import copyreg
+import threading
+from typing import Any
+
+import fixtures
+from oslo_db.sqlalchemy import enginefacade
+
+from nova_epyc.seams import base
+
+
+def prepare(case: Any) -> None:
+    lock = threading.RLock()
+    scope = enginefacade._TransactionContextManager._transaction_scope
+
+    @contextlib.contextmanager
+    def one_at_a_time(manager: Any, context: Any) -> Iterator[Any]:
+        # Each SQLite database has one connection, which all threads share.
+        with lock, scope(manager, context) as session:
+            yield session
+
+    for name, value in {
+        'oslo_db.sqlalchemy.enginefacade._TransactionContextManager.'
+        '_transaction_scope': one_at_a_time,
+        # Nova's base class has each idle thread wake 100 times a second.
+        'futurist._thread.ThreadWorker.MAX_IDLE_FOR': 0.1,
+        # Before Nova 34 this looks for the test among green threads.
+        'nova.tests.fixtures.notifications.FakeVersionedNotifier.'
+        '_get_sender_test_case_id': staticmethod(lambda: case.id()),
+    }.items():
+        case.useFixture(fixtures.MonkeyPatch(name, value))
+
+    if base.nova_version().startswith('32.'):
+        # It has threads for its API and scheduler alone. Its compute, which
+        # here shares their process, deep-copies a lock.
+        copyreg.pickle(_thread.LockType, lambda _: (threading.Lock, ()))
