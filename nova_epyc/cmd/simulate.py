@@ -11,6 +11,7 @@ import warnings
 
 from nova_epyc import errors
 from nova_epyc.allocation import vocabulary
+from nova_epyc.cloud import admission
 from nova_epyc.cloud import model
 from nova_epyc.cmd import base
 from nova_epyc.cmd import clouds
@@ -154,6 +155,7 @@ class Simulate(base.Lister):
         if not any(flavor.request().pinned_vcpus for flavor in used):
             raise errors.InputError('no guest has pinned CPUs to align')
         clouds.warn_of_caveats(cloud or model.Cloud(members), used)
+        _warn_of_misfits(members, used)
 
         rows = []
         for name in dict.fromkeys(args.policy or _POLICIES):
@@ -295,6 +297,23 @@ def _built(
         empty = hosts.prepare(hosts.load(source, args)[0], args, requests)
         built += [fleet.idle_host(empty.host_map, empty.nodes)] * count
     return fleet.copies(built, len(built))
+
+
+def _warn_of_misfits(
+    members: Sequence[model.Host], used: Sequence[model.Flavor]
+) -> None:
+    """Name the flavors whose refusals say nothing about packing."""
+    rooms = [admission.Room(fleet.emptied(host)) for host in members]
+    for flavor in used:
+        ask = admission.Ask(flavor, flavor.request())
+        if all(isinstance(room.admit(ask), admission.Miss) for room in rooms):
+            miss = rooms[0].admit(ask)
+            assert isinstance(miss, admission.Miss)
+            LOG.warning(
+                'Flavor %s fits on no host, even an idle one. The first: %s',
+                flavor.name,
+                miss.message,
+            )
 
 
 def _rows(

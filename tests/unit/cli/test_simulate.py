@@ -82,6 +82,13 @@ class SimulateTest(shell.Mixin, unittest.TestCase):
         self.assertEqual([None, 'ccx.8', 'hpc'], [r['flavor'] for r in rows])
         self.assertLess(rows[1]['requests'], rows[2]['requests'])
 
+    def test_a_flavor_that_can_never_fit_is_named(self):
+        paged = '--property', 'hw:mem_page_size=1GB'
+        err = self.cli(
+            *SMALL, '--policy', 'epyc', '--sizes', '1,2', *paged
+        ).err
+        self.assertRegex(err, r'^Flavor 1 fits on no host.*512 MiB.*\n$')
+
     def test_the_manuals_example(self):
         page = pathlib.Path(__file__).parents[3] / 'doc/source/simulate.rst'
         block = re.search(r'console\n\n((?:   .*\n|\n)+)', page.read_text())
