@@ -78,7 +78,20 @@ def _upload(
     return str(image['id'])
 
 
-def next_view(server: str) -> View:
+def first_view(server: str) -> View:
+    """Wait for a guest that has just been started to report."""
+    try:
+        return next_view(server, timeout=240)
+    except errors.LabError as exc:
+        # Now and then an emulated kernel hangs while booting on a busy
+        # machine. A fault in the XML would hang it again.
+        processes.say(f'{exc}; rebooting it once')
+        cloud.openstack('server', 'reboot', '--hard', server)
+        cloud.wait_for_state(server, 'active')
+        return next_view(server)
+
+
+def next_view(server: str, timeout: float = processes.TIMEOUT) -> View:
     """Wait for a report that the guest begins after this call."""
     # Watching the file is cheap; the answer still comes through the API.
     console = layout.INSTANCES / server / 'console.log'
@@ -88,6 +101,7 @@ def next_view(server: str) -> View:
         lambda: _REPORT.search(
             console.read_bytes()[offset:].decode(errors='replace')
         ),
+        timeout=timeout,
     )
     return parse_view(cloud.openstack('console', 'log', 'show', server))
 

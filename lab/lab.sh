@@ -12,6 +12,8 @@ SOURCE=$(dirname "$(dirname "$(readlink -f "$0")")")
 NOVA_EPYC_LAB_DIR=$(readlink -m "${NOVA_EPYC_LAB_DIR:-/var/lib/nova-epyc-lab}")
 export NOVA_EPYC_LAB_DIR
 VENV=$NOVA_EPYC_LAB_DIR/venv
+# -P keeps the source tree's nova_epyc from hiding the wheel's.
+LAB=("$VENV/bin/python" -P -m lab)
 PACKAGES=(
     busybox-static cpio gcc iproute2 libc6-dev libvirt-clients libvirt-daemon
     libvirt-daemon-system libvirt-dev mariadb-server ovmf pkg-config procps
@@ -26,9 +28,14 @@ function fail {
     exit 2
 }
 
-function lab {
-    # -P keeps the source tree's nova_epyc from hiding the wheel's.
-    "$VENV/bin/python" -P -m lab "$@"
+# The lab's code comes from this tree, and the product from the wheel.
+function link_lab {
+    ln -sfn "$SOURCE/lab" "$("$VENV/bin/python" -c \
+        'import sysconfig; print(sysconfig.get_path("purelib"))')/lab"
+}
+
+function is_up {
+    [[ -x $VENV/bin/python ]] && link_lab && "${LAB[@]}" status &> /dev/null
 }
 
 function install_debian_packages {
@@ -71,8 +78,6 @@ function install_openstack {
         "$VENV/bin/pip" install --quiet --disable-pip-version-check uv
     fi
     uv_pip_install --requirement "$SOURCE/lab/requirements.txt"
-    ln -sfn "$SOURCE/lab" "$("$VENV/bin/python" -c \
-        'import sysconfig; print(sysconfig.get_path("purelib"))')/lab"
 }
 
 function install_wheel {
@@ -89,7 +94,7 @@ function install_everything {
     command -v apt-get > /dev/null || fail "needs Debian's packages"
     [[ -z ${NOVA_EPYC_LAB_WHEEL:-} || -f $NOVA_EPYC_LAB_WHEEL ]] ||
         fail "NOVA_EPYC_LAB_WHEEL: no such file: $NOVA_EPYC_LAB_WHEEL"
-    if [[ -x $VENV/bin/python ]] && lab status &> /dev/null; then
+    if is_up; then
         fail "the lab is already up; stop it with: $0 down"
     fi
     echo "lab: installing into $NOVA_EPYC_LAB_DIR"
@@ -118,4 +123,5 @@ case $1 in
             "exec [--host HOST] [COMMAND...] | status | down"
         ;;
 esac
-exec "$VENV/bin/python" -P -m lab "$@"
+link_lab
+exec "${LAB[@]}" "$@"

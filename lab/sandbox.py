@@ -32,6 +32,8 @@ def find() -> psutil.Process | None:
     try:
         record = json.loads(layout.SANDBOX_RECORD.read_text())
         init = psutil.Process(record['pid'])
+        if init.status() == psutil.STATUS_ZOMBIE:
+            return None
         # The id may have been given to another process since.
         return init if _identity(init.pid) == record['identity'] else None
     except (FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
@@ -91,6 +93,8 @@ def destroy() -> None:
     if init := find():
         init.kill()
         processes.wait_for('the lab to stop', lambda: find() is None)
+    # Reap unshare and nsenter, if this process started them.
+    psutil.wait_procs(psutil.Process().children(), timeout=10)
     layout.SANDBOX_RECORD.unlink(missing_ok=True)
 
 

@@ -35,7 +35,7 @@ def _observe(
     with cloud.workspace() as space:
         flavor = space.flavor(name, 32, specs | _TWO_CELLS, ram=512)
         [server] = space.boot(flavor, _HOST, image=cloud.REPORTING_IMAGE)
-        view = guests.next_view(server)
+        view = guests.first_view(server)
         promises.check_host(_HOST)
         guest = records.guests(_HOST)[server]
     for label, value in (

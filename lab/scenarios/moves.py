@@ -56,7 +56,9 @@ def _live_migrate(server: str, born: guests.View) -> None:
 
 
 def _observe(stage: str, server: str) -> tuple[guests.View, records.Guest]:
-    view = guests.next_view(server)
+    # A reboot would hide a live migration that had killed the guest.
+    wait = guests.next_view if stage == 'live-migrated' else guests.first_view
+    view = wait(server)
     for machine in (_SOURCE, _DESTINATION):
         promises.check_host(machine)
     guest = (records.guests(_SOURCE) | records.guests(_DESTINATION))[server]
