@@ -54,6 +54,8 @@ class _Plan(NamedTuple):
     units_of: Mapping[int, units.NodeUnits]
     per_core: int
     rungs: Sequence[_Rung]
+    #: The pinned vCPUs of each cell.
+    vcpus: Sequence[Sequence[int]]
 
 
 def check(host_map: hostmap.HostMap, request: Request) -> Refusal | None:
@@ -172,7 +174,8 @@ def _plan(host_map: hostmap.HostMap, request: Request) -> _Plan | Refusal:
             for d in set(demands)
         ):
             rungs.append(_Rung(each, demands, dies if whole else [1]))
-    return _Plan(host, index, per_core, rungs)
+    vcpus = [cpuset.members(cell.pinned) for cell in request.cells]
+    return _Plan(host, index, per_core, rungs, vcpus)
 
 
 def _threads(host: model.Host, request: Request) -> int | Refusal:
@@ -292,11 +295,11 @@ def _place(
 
     placed = []
     span = 0
-    for cell, node, pick, counts in zip(
-        request.cells, nodes, picks, allotted, strict=True
+    for cell, vcpus, node, pick, counts in zip(
+        request.cells, plan.vcpus, nodes, picks, allotted, strict=True
     ):
         pinned = pins.pin(
-            plan.units_of[node.id], cell.pinned, pick, counts, plan.per_core
+            plan.units_of[node.id], vcpus, pick, counts, plan.per_core
         )
         span += len(counts) - counts.count(0)
         placed.append(

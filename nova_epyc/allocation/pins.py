@@ -7,7 +7,6 @@ import math
 from nova_epyc.allocation import request as request_
 from nova_epyc.allocation import selection
 from nova_epyc.allocation import units
-from nova_epyc.topology import cpuset
 
 #: How many vCPUs go in each room of a selection.
 Counts = list[int]
@@ -68,7 +67,7 @@ def die_sizes(
 
 def pin(
     node: units.NodeUnits,
-    vcpus: cpuset.Mask,
+    vcpus: Sequence[int],
     pick: selection.Selection,
     counts: Counts,
     per_core: int,
@@ -78,4 +77,4 @@ def pin(
     for room, count in zip(pick.rooms, counts, strict=True):
         slots = [cpu for core in room for cpu in node.cpus_of[core][:per_core]]
         cpus += slots[:count]
-    return dict(zip(cpuset.members(vcpus), cpus, strict=True))
+    return dict(zip(vcpus, cpus, strict=True))

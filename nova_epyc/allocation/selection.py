@@ -55,13 +55,17 @@ def cores_for(vcpus: int, per_core: int) -> int:
     return -(-vcpus // per_core)
 
 
-@functools.lru_cache(maxsize=8192)
 def select(node: NodeUnits, free: Mask, demand: Demand) -> Selection | None:
     """The best CPUs for a cell, or None if the node has no room for it."""
-    if not demand.cores:
-        return Selection(0, (), 0, damage(node, free, 0))
     if free.bit_count() < demand.cores * node.threads:
         return None
+    return _select(node, free, demand)
+
+
+@functools.lru_cache(maxsize=8192)
+def _select(node: NodeUnits, free: Mask, demand: Demand) -> Selection | None:
+    if not demand.cores:
+        return Selection(0, (), 0, damage(node, free, 0))
     if demand.level is Level.CCD:
         found = _own_units(node, free, demand)
     elif demand.share:

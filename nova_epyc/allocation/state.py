@@ -54,10 +54,10 @@ class NodeState(NamedTuple):
         if not self.pools and not cell.page_size:
             room = self.memory_mib - self.memory_used_mib
             return 0 if cell.memory_mib <= room else None
-        for pool in self.eligible_pools(cell.page_size):
-            pages, remainder = divmod(cell.memory_mib * 1024, pool.size_kib)
-            if pages <= pool.free and not remainder:
-                return pool.size_kib
+        kib = cell.memory_mib * 1024
+        for size, _, free in self.eligible_pools(cell.page_size):
+            if kib <= free * size and not kib % size:
+                return size
         return None
 
     def has_shared_room(self, cell: request_.Cell) -> bool:

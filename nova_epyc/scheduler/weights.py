@@ -30,14 +30,7 @@ class EpycWeigher(weights.BaseHostWeigher):
         services.install(services.scheduler())
 
     def weight_multiplier(self, host_state: Any) -> float:
-        default = conf.CONF.epyc.weight_multiplier
-        if not host_state.aggregates:
-            return float(default)
-        return float(
-            utils.get_weight_multiplier(
-                host_state, 'epyc_weight_multiplier', default
-            )
-        )
+        return _multiplier(host_state, conf.CONF.epyc.weight_multiplier)
 
     def _weigh_object(self, host_state: Any, spec_obj: Any) -> float:
         raise NotImplementedError('a rank needs all the hosts')
@@ -58,16 +51,25 @@ class EpycWeigher(weights.BaseHostWeigher):
         alignments = _ranks({score.alignment for score in known})
         packings = _ranks({score.packing for score in known})
 
+        default = conf.CONF.epyc.weight_multiplier
         found = []
         for host, score in zip(hosts, scores, strict=True):
             alignment = alignments[score.alignment] if score else -1
             packing = packings[score.packing] if score else 0
-            if self.weight_multiplier(host) < 0:
+            if _multiplier(host, default) < 0:
                 # Spreading must not turn into seeking the worst alignment.
                 alignment = len(alignments) - 1 - alignment
             found.append((alignment, packing))
         ranks = {key: n for n, key in enumerate(sorted(set(found)))}
         return [ranks[key] / max(len(ranks) - 1, 1) for key in found]
+
+
+def _multiplier(host: Any, default: float) -> float:
+    if not host.aggregates:
+        return float(default)
+    return float(
+        utils.get_weight_multiplier(host, 'epyc_weight_multiplier', default)
+    )
 
 
 def _score(fitter: fitting.Fitter, host: Any) -> scoring.Score | None:
