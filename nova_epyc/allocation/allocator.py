@@ -150,6 +150,12 @@ def _plan(host_map: hostmap.HostMap, request: Request) -> _Plan | Refusal:
             )
         dies = [die]
 
+    cores = [_cores(request, n, per_core) for n in range(len(request.cells))]
+    sizes = [cell.pinned.bit_count() for cell in request.cells]
+    if die == 1 and not request.share:
+        # Only cores matter then, and cells that ask alike share one search.
+        sizes = [count * per_core for count in cores]
+
     index = units.index(host)
     rungs = []
     auto = level is Level.AUTO
@@ -158,15 +164,15 @@ def _plan(host_map: hostmap.HostMap, request: Request) -> _Plan | Refusal:
         demands = tuple(
             selection.Demand(
                 level=each,
-                vcpus=cell.pinned.bit_count(),
+                vcpus=size,
                 per_core=per_core,
-                cores=_cores(request, number, per_core),
+                cores=count,
                 die=die,
                 share=request.share,
                 exact=auto and whole,
                 frugal=request.spec.max_fenced is not None,
             )
-            for number, cell in enumerate(request.cells)
+            for size, count in zip(sizes, cores, strict=True)
         )
         # Most guests fill no unit exactly, even on an empty host.
         if not (auto and whole) or all(
