@@ -34,7 +34,11 @@ def _build(
             and any(cell.pcpuset for cell in instance.numa_topology.cells)
         ):
             raise
-        # Nova's own way to reschedule without blaming the host.
+        # Nova's own way to reschedule without blaming the host. With no host
+        # left to try, that way leaves the allocation behind.
+        manager.reportclient.delete_allocation_for_instance(
+            context, instance.uuid, force=True
+        )
         raise exception.RescheduledByPolicyException(
             instance_uuid=instance.uuid, reason=error.kwargs['reason']
         ) from error

@@ -12,6 +12,7 @@ from nova.scheduler import request_filter
 
 from nova_epyc import errors
 from nova_epyc.allocation import traits
+from nova_epyc.scheduler import fitting
 from nova_epyc.seams import base
 from nova_epyc.seams import encryption
 from nova_epyc.seams import objects
@@ -23,7 +24,7 @@ def require_epyc_host(context: Any, spec_obj: Any) -> bool:
         trait = traits.required_by(objects.spec_of(spec_obj.flavor))
         if trait is None:
             return False
-        objects.request_of(spec_obj.flavor, objects.field(spec_obj, 'image'))
+        fitting.request_of(spec_obj)
     except errors.FlavorError as error:
         raise exception.RequestFilterFailed(reason=str(error)) from None
     spec_obj.root_required.add(trait)

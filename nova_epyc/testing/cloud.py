@@ -44,7 +44,7 @@ WEIGHER = 'nova_epyc.scheduler.weights.EpycWeigher'
 # Nova makes objects so fast that the default spends long collecting them.
 gc.set_threshold(50_000)
 
-_TIMEOUT = 300
+_TIMEOUT = 120
 # Every reader of a host's CPU sets, once its service has started.
 _READS_CPU_SETS = (
     '_get_guest_config',
@@ -136,7 +136,8 @@ class Cloud(base.ServersTestBase):
     def _setup_services(self) -> None:
         # Formatting Nova's debug log would take most of the time.
         logging.getLogger().setLevel(self.LOG_LEVEL)
-        if not monkey_patch.is_patched():
+        # Nova 31 has eventlet alone, and no way to ask.
+        if not getattr(monkey_patch, 'is_patched', lambda: True)():
             threads.prepare(self)
         use_wheel_paste_config(self)
         super()._setup_services()

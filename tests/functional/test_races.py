@@ -92,4 +92,7 @@ class RaceTest(base.TestCase):
         release()
         self.assertEqual(['tight', 'ERROR'], self.outcomes([first, second]))
         self.assertIn('Failed to claim', self.log)
+        self.assertEqual(
+            {}, self._get_allocations_by_server_uuid(second['id'])
+        )
         self.assertEqual('0', self.stats('tight')['failed_builds'])
