@@ -17,7 +17,8 @@ LAB=("$VENV/bin/python" -P -m lab)
 PACKAGES=(
     busybox-static cpio gcc iproute2 libc6-dev libvirt-clients libvirt-daemon
     libvirt-daemon-system libvirt-dev mariadb-server ovmf pkg-config procps
-    qemu-system-x86 qemu-utils rabbitmq-server util-linux
+    python3-dev python3-venv qemu-system-x86 qemu-utils rabbitmq-server
+    util-linux
 )
 
 # Without bytecode, every service and every client call compiles its imports.
@@ -87,7 +88,8 @@ function install_wheel {
             --out-dir "$SCRATCH" "$SOURCE"
         wheel=$(echo "$SCRATCH"/*.whl)
     fi
-    uv_pip_install --reinstall-package nova-epyc "$wheel"
+    # The extra brings the in-process cloud, which writes the samples' XML.
+    uv_pip_install --reinstall-package nova-epyc "${wheel}[demo]"
 }
 
 function install_everything {

@@ -55,8 +55,8 @@ def _crash_among(servers: list[str]) -> None:
     try:
         claimed = in_state('building') & records.guests(_HOST).keys()
         processes.say(
-            f'killed nova-compute with {len(in_state("active"))} guests '
-            f'active and {len(claimed)} more claimed but not built'
+            f'killed nova-compute; active: {len(in_state("active"))}, '
+            f'claimed but not built: {len(claimed)}'
         )
     finally:
         hosts.start_compute(_HOST)
