@@ -10,7 +10,15 @@ import sys
 from benchmarks import report
 
 #: Modules with a ``run() -> list[report.Table]``.
-SECTIONS = ('packing', 'loads', 'options', 'rest', 'speed', 'whole_call')
+SECTIONS = (
+    'packing',
+    'loads',
+    'options',
+    'rest',
+    'speed',
+    'whole_call',
+    'commands',
+)
 FIGURES = pathlib.Path(__file__).parent.parent / 'doc/source/figures'
 
 

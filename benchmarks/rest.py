@@ -7,6 +7,7 @@ Guests are judged by the XML that libvirt was given.
 from nova_epyc.testing import cloud as cloud_  # isort: skip
 
 from collections.abc import Sequence
+import logging
 import math
 
 from lxml import etree
@@ -71,6 +72,7 @@ def _boot_all(events: Sequence[traces.Event]) -> replay.Tally:
 
 
 def run() -> list[report.Table]:
+    logging.disable(logging.INFO)
     table = report.Table(
         'rest', ('Through', 'Requests', 'Aligned (refused)', 'Target')
     )

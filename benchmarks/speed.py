@@ -185,18 +185,22 @@ def _refusal(table: report.Table) -> None:
     )
 
 
-def _cell_sizes() -> Iterator[tuple[str, list[int]]]:
-    for count in (1, 2, 4, 8, 16, 24, 32):
-        for size in (2, 8):
+def _cell_sizes(most: int) -> Iterator[tuple[str, list[int]]]:
+    for count in (1, 2, 4, 16, 24, 32):
+        for size in (2, most):
             yield f'{count} cells of {size}', [size] * count
         if count > 1:
-            sizes = itertools.islice(itertools.cycle((2, 8, 4, 6)), count)
-            yield f'{count} unequal cells', list(sizes)
+            sizes = itertools.cycle(range(1, most + 1))
+            yield (
+                f'{count} unequal cells',
+                list(itertools.islice(sizes, count)),
+            )
 
 
-def hard_requests() -> Iterator[tuple[str, model.Flavor]]:
+def hard_requests(most: int) -> Iterator[tuple[str, model.Flavor]]:
+    """:param most: The CPUs of a host node."""
     for (name, sizes), level, isolate in itertools.product(
-        _cell_sizes(), ('auto', 'ccx', 'core'), (False, True)
+        _cell_sizes(most), ('auto', 'ccx', 'core'), (False, True)
     ):
         specs = {**workloads.PLAIN, 'hw:l3_pinning': level}
         specs['hw:numa_nodes'] = str(len(sizes))
@@ -213,18 +217,18 @@ def hard_requests() -> Iterator[tuple[str, model.Flavor]]:
         yield label, model.Flavor(label, sum(sizes), sum(memory), specs)
 
 
-def _any_request(table: report.Table) -> None:
-    kind = workloads.host('2x7742', kept='', nps='l3')
-    states = [states_of([kind], 1, share)[0] for share in (0, 0.15, 0.5, 0.9)]
+def _any_request(table: report.Table, part: str) -> None:
+    kind = workloads.host(part, kept='', nps='l3')
+    assert len(kind.nodes) == 32
+    requests = hard_requests(kind.nodes[0].dedicated.bit_count())
+    states = [states_of([kind], 1, share)[0] for share in (0, 0.15, 0.6)]
     times = []
     with timing.settled_heap():
-        for (label, flavor), state in itertools.product(
-            hard_requests(), states
-        ):
+        for (label, flavor), state in itertools.product(requests, states):
             reading, judging, _ = one_host(state, flavor)
             times.append((judging, reading + judging, label))
     worst, _, label = max(times)
-    what = f'The slowest of {len(times)} requests on a 32-cell host'
+    what = f'The slowest of {len(times)} requests on a 32-cell {part}'
     table.add(
         what,
         f'{worst * 1e3:.1f} ms ({label}). With reading the flavor, '
@@ -326,6 +330,10 @@ def _sizes(table: report.Table) -> None:
 
 def run() -> list[report.Table]:
     table = report.Table('limits', ('Measure', 'Result', 'Target', 'Verdict'))
-    for measure in (_refusal, _any_request, _other_flavors, _growth, _sizes):
-        measure(table)
+    _refusal(table)
+    for part in ('2x7742', '2x9755'):
+        _any_request(table, part)
+    _other_flavors(table)
+    _growth(table)
+    _sizes(table)
     return [against_nova(), table]

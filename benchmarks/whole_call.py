@@ -97,8 +97,6 @@ def _seams(meter: Meter | None) -> Iterator[None]:
 class Cloud(cloud_.Cloud):
     """Its hosts are records alone, with no compute service behind them."""
 
-    LOG_LEVEL = logging.WARNING
-
     def record(self, host: fleet.Host) -> None:
         name, node_uuid = host.origin.name, str(uuid.uuid4())
         state = nova_view.View(host).state()
@@ -111,6 +109,7 @@ class Cloud(cloud_.Cloud):
             hypervisor_type='QEMU',
             hypervisor_version=10_000_000,
             cpu_info='{}',
+            supported_hv_specs=[],
             vcpus=state.vcpus_total,
             vcpus_used=state.vcpus_used,
             memory_mb=state.free_ram_mb,
@@ -190,6 +189,7 @@ class Cloud(cloud_.Cloud):
 
 
 def run() -> list[report.Table]:
+    logging.disable(logging.INFO)
     table = report.Table(
         'whole-call', ('Flavor', 'Scheduler', 'Whole call', 'In our code')
     )
