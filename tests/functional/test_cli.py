@@ -2,6 +2,7 @@
 """The command line's answers, against what Nova then does."""
 
 import json
+import threading
 
 from lxml import etree
 from nova import objects
@@ -205,10 +206,12 @@ class CellsTest(TestCase):
         flavor = self.flavor(6, base.l3('ccx'))
         for host in 'one', 'two':
             self.active(flavor, host=host)
-        verbs = set()
+        verbs, ours = set(), threading.get_ident()
 
         def record(connection, cursor, statement, *_):
-            verbs.add(statement.split()[0].upper())
+            # Nova's own threads write meanwhile.
+            if threading.get_ident() == ours:
+                verbs.add(statement.split()[0].upper())
 
         event = sqlalchemy.engine.Engine, 'before_cursor_execute', record
         sqlalchemy.event.listen(*event)
@@ -360,17 +363,17 @@ class AuditTest(TestCase):
         self.finish_resize(server, 'revertResize')
 
         self.add_host('b', base.rome())
-        target, during = self.hypervisors['b'], []
-        define = target.defineXML
+        driver, during = self.computes['b'].driver, []
 
-        def arrive(xml):
-            domain = define(xml)
-            during.append(self.text('audit', *self.domain_options('b')))
-            return domain
+        # The domain now runs on b, and Nova's record still says a.
+        def arrived(*args, **kwargs):
+            during.append(self.cli('audit', *self.domain_options('b')))
 
-        target.defineXML = arrive
+        driver.post_live_migration_at_destination = arrived
         self.assertEqual('completed', self.live_migrate(server)[1])
-        self.assertIn('Passed over: 1 guest', during[0])
+        [audit] = during
+        self.assertEqual(0, audit.status, audit)
+        self.assertIn('1 guest in mid-move.\nChecked 1 domain', audit.out)
         self.assertIn('0 findings in 1 guest', self.text('audit'))
 
 
