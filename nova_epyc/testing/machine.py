@@ -77,6 +77,7 @@ def host_element(machine: Machine, offline: Mask = 0) -> Any:
     _add(cpu, 'arch', 'x86_64')
     _add(cpu, 'model', generation.guest_model if generation else 'EPYC')
     _add(cpu, 'vendor', 'AMD')
+    _add(cpu, 'maxphysaddr', mode='emulate', bits=48)
     if generation:
         _add(
             cpu, 'signature', family=generation.family, model=generation.model
