@@ -18,7 +18,10 @@ SECTIONS = (
     'speed',
     'whole_call',
     'commands',
+    'races',
 )
+#: These boot guests, which a one-process cloud does far faster on eventlet.
+ON_EVENTLET = ('rest', 'races')
 FIGURES = pathlib.Path(__file__).parent.parent / 'doc/source/figures'
 
 
@@ -42,10 +45,12 @@ def main() -> int:
         parser.error(f'there is no section {min(unknown)!r}')
     # Nova's dependencies warn of their own deprecations as they load.
     os.environ.setdefault('PYTHONWARNINGS', 'ignore')
-    os.environ.setdefault('OS_NOVA_DISABLE_EVENTLET_PATCHING', 'true')
 
     missed = []
     for section in args.sections or SECTIONS:
+        os.environ['OS_NOVA_DISABLE_EVENTLET_PATCHING'] = str(
+            section not in ON_EVENTLET
+        ).lower()
         # In a new process, since the seams and Nova's fixtures patch Nova.
         with futures.ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
             tables, seconds = pool.submit(report.run, section).result()
