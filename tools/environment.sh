@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 # shellcheck shell=bash
-# Sourced by tools/demo and tools/test. Enters the checkout, and makes .venv
-# there with Nova and this package in it.
+# Sourced by tools/demo and tools/test. Enters the checkout, and makes
+# .venv-tools there with Nova and this package in it. (tox takes the name
+# .venv for a file of its own.)
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
@@ -19,14 +20,14 @@ find_python() {
 }
 
 # The copy is made last, so an interrupted install is done again.
-if ! cmp -s pyproject.toml .venv/pyproject.toml; then
-    echo 'Installing Nova and nova-epyc into .venv ...' >&2
+if ! cmp -s pyproject.toml .venv-tools/pyproject.toml; then
+    echo 'Installing Nova and nova-epyc into .venv-tools ...' >&2
     python=$(find_python) || exit
-    "$python" -m venv .venv >&2 || exit
-    .venv/bin/python -m pip install --quiet --no-compile \
+    "$python" -m venv .venv-tools >&2 || exit
+    .venv-tools/bin/python -m pip install --quiet --no-compile \
         --editable '.[test]' 'nova==34.0.0' >&2 || exit
-    cp pyproject.toml .venv/pyproject.toml
+    cp pyproject.toml .venv-tools/pyproject.toml
 fi
-export PATH="$PWD/.venv/bin:$PATH"
+export PATH="$PWD/.venv-tools/bin:$PATH"
 # Without byte code, every import of Nova takes several times as long.
 unset PYTHONDONTWRITEBYTECODE
