@@ -20,6 +20,7 @@ from nova_epyc.scheduler import fitting
 from nova_epyc.scheduler import in_flight
 from nova_epyc.seams import base
 from nova_epyc.seams import objects
+from nova_epyc.topology import cpuset
 
 LOG = logging.getLogger(__name__)
 
@@ -30,12 +31,21 @@ _MOST_SECONDS_APART = 0.5
 
 
 def _sorted_hosts(
-    original: Original, manager: Any, spec_obj: Any, *args: Any, **kwargs: Any
+    original: Original,
+    manager: Any,
+    spec_obj: Any,
+    host_states: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    hosts = original(manager, spec_obj, *args, **kwargs)
-    if objects.spec_of(spec_obj.flavor).level:
-        # Nova passes the allocation alone to the next step.
-        spec_obj._epyc_hosts = hosts
+    if not objects.spec_of(spec_obj.flavor).level:
+        return original(manager, spec_obj, host_states, *args, **kwargs)
+    # Nova leaves ties in hash order, which differs from process to process.
+    # The choice of alternates needs all schedulers to agree.
+    ordered = sorted(host_states, key=lambda host: host.uuid)
+    hosts = original(manager, spec_obj, ordered, *args, **kwargs)
+    # Nova passes the allocation alone to the next step.
+    spec_obj._epyc_hosts = hosts
     return hosts
 
 
@@ -124,20 +134,44 @@ def _alternates(
     selected_hosts: Any,
     spec_obj: Any,
     hosts: Any,
+    index: int,
+    num_alts: int,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    # The runners-up are the tightest fits, and so the likeliest to be full by
-    # the time that a reschedule needs them.
-    if objects.spec_of(spec_obj.flavor).level:
-        hosts = sorted(hosts, key=_fullness)
-    return original(manager, selected_hosts, spec_obj, hosts, *args, **kwargs)
+    if num_alts and objects.spec_of(spec_obj.flavor).level:
+        request = fitting.request_of(spec_obj)
+        assert request is not None
+        fitter = fitting.Fitter(spec_obj, request)
+        if index:
+            # Nova would do this after a multi-create, and undo our order.
+            hosts = manager._get_sorted_hosts(spec_obj, hosts, index)
+            index = 0
+        # The runners-up are the tightest fits, and so the likeliest to be
+        # full by the time that a reschedule needs them. Of hosts that look
+        # equally empty, a burst reaches the lowest ranked last.
+        hosts = sorted(reversed(hosts), key=lambda h: _fullness(fitter, h))
+    return original(
+        manager,
+        selected_hosts,
+        spec_obj,
+        hosts,
+        index,
+        num_alts,
+        *args,
+        **kwargs,
+    )
 
 
-def _fullness(host: Any) -> tuple[int, int]:
-    cells = host.numa_topology.cells if host.numa_topology else ()
-    free = sum(len(cell.pcpuset) - len(cell.pinned_cpus) for cell in cells)
-    return host.failed_builds, -free
+def _fullness(fitter: fitting.Fitter, host: Any) -> tuple[int, int, int]:
+    """Failed builds count first, then free L3 domains, then free CPUs."""
+    fit = fitter.fit(host)
+    if isinstance(fit, result.Refusal):
+        return host.failed_builds, 0, 0
+    assert fit.host_map.host is not None
+    free = cpuset.union(node.free for node in fit.nodes)
+    whole = sum(not d.cpus & ~free for d in fit.host_map.host.l3_domains)
+    return host.failed_builds, -whole, -free.bit_count()
 
 
 SEAM = base.Seam(
@@ -155,7 +189,7 @@ SEAM = base.Seam(
         ),
         base.Point(
             'nova.scheduler.manager:SchedulerManager._get_alternate_hosts',
-            'self selected_hosts spec_obj hosts',
+            'self selected_hosts spec_obj hosts index num_alts',
             _alternates,
         ),
         base.Point(

@@ -13,7 +13,7 @@ class RaceTest(base.TestCase):
         self.flags(
             build_failure_weight_multiplier=1e6, group='filter_scheduler'
         )
-        # One free CCX on the host that packing prefers, and three elsewhere.
+        # One free CCX on one host, and three on the other.
         self.add_host('tight', base.rome(sockets=1, kept='0,4,8'))
         self.add_host('roomy', base.rome(sockets=1))
         self.small = self.flavor(2, base.l3('ccx'))
@@ -96,3 +96,30 @@ class RaceTest(base.TestCase):
             {}, self._get_allocations_by_server_uuid(second['id'])
         )
         self.assertEqual('0', self.stats('tight')['failed_builds'])
+
+    def test_a_reschedule_avoids_the_hosts_that_a_burst_fills_next(self):
+        for name in 'abc':
+            self.add_host(name, base.rome(sockets=1))
+        whole_host = self.flavor(24, base.l3('ccx'))
+        release = self.hold_builds()
+        servers = [self.create(whole_host) for _ in range(3)]
+        (provider,) = self._get_allocations_by_server_uuid(servers[0]['id'])
+        hosts = {self.compute_node(n).uuid: n for n in self.hypervisors}
+        self.hypervisors[hosts[provider]].fail_starts = True
+        release()
+        self.assertCountEqual(
+            {'a', 'b', 'c', 'roomy'} - {hosts[provider]},
+            self.outcomes(servers),
+        )
+
+    def test_a_multi_create_is_rescheduled_to_the_emptiest_host(self):
+        self.flags(max_attempts=2, group='scheduler')
+        for name in 'abc':
+            self.add_host(name, base.rome(sockets=1))
+            self.active(self.flavor(16, base.l3('ccx')), host=name)
+        # The tight host has more free CPUs than the roomy one, but scattered.
+        for name in ('a', 'b', 'c', 'tight'):
+            self.hypervisors[name].fail_starts = True
+        servers = self.boot_many(self.small, 2)
+        self.assertEqual(['roomy', 'roomy'], self.outcomes(servers))
+        self.assertEqual(2, self.log.count('Instance failed to spawn'))
