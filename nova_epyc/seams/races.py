@@ -150,7 +150,8 @@ def _alternates(
         # The runners-up are the tightest fits, and so the likeliest to be
         # full by the time that a reschedule needs them. Of hosts that look
         # equally empty, a burst reaches the lowest ranked last.
-        hosts = sorted(reversed(hosts), key=lambda h: _fullness(fitter, h))
+        lowest_first = hosts[::-1]
+        hosts = sorted(lowest_first, key=lambda h: _fullness(fitter, h))
     return original(
         manager,
         selected_hosts,
