@@ -51,7 +51,9 @@ class EditableTest(unittest.TestCase):
         for entry in pathlib.Path(sysconfig.get_path('purelib')).iterdir():
             # Nova's metadata stays, for its version and its entry points.
             ours = 'nova_epyc' in entry.name or entry.name == 'nova'
-            if not ours and entry.suffix != '.pth':
+            # Through shared byte code, one test could get another's finder.
+            private = entry.suffix == '.pth' or entry.name == '__pycache__'
+            if not ours and not private:
                 (self.site / entry.name).symlink_to(entry)
 
         self.nova = self.root / 'nova'

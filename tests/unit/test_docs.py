@@ -15,7 +15,7 @@ SOURCE = pathlib.Path(__file__).resolve().parents[2] / 'doc' / 'source'
 
 class DocsTest(unittest.TestCase):
     def test_the_cookbooks_flavors_own_what_it_says(self):
-        host = parts.named('2x7742', huge_pages=200)
+        host = parts.named('2x7742', memory_gib=512, huge_pages=200)
         text = (SOURCE / 'cookbook.rst').read_text().replace('\\\n', '')
         owned = {}
         for name, vcpus, ram, rest in re.findall(
