@@ -10,52 +10,43 @@ The scheduler, the compute claim, the command line and the benchmarks all call
 3. ``pins`` finds the largest die that those units hold whole, and lays the
    vCPUs out so that the guest's dies are true.
 
-Under ``auto`` that is tried with whole CCDs, then whole L3 domains, then
-cores.
+``planning`` lists the levels to try that at: under ``auto``, whole CCDs, then
+whole L3 domains, then cores.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 import functools
-import math
 from typing import NamedTuple
 
 from nova_epyc.allocation import cells
 from nova_epyc.allocation import hostmap
 from nova_epyc.allocation import pins
+from nova_epyc.allocation import planning
 from nova_epyc.allocation import refusals
 from nova_epyc.allocation import selection
 from nova_epyc.allocation import units
+from nova_epyc.allocation.planning import Plan
+from nova_epyc.allocation.planning import Rung
 from nova_epyc.allocation.request import Request
 from nova_epyc.allocation.result import CellPlacement
 from nova_epyc.allocation.result import Code
 from nova_epyc.allocation.result import Placement
 from nova_epyc.allocation.result import Refusal
 from nova_epyc.allocation.state import NodeState
-from nova_epyc.allocation.vocabulary import Level
 from nova_epyc.guest import addressing
 from nova_epyc.guest import shape
 from nova_epyc.topology import cpuset
-from nova_epyc.topology import model
 
-# More than any count of CPUs or L3 domains, summed over cells.
-_MANY = 1 << 16
+_Row = list[cells.Option | None]
 
 
-class _Rung(NamedTuple):
-    level: Level
-    demands: tuple[selection.Demand, ...]
-    dies: Sequence[int]
+class _Taken(NamedTuple):
+    """What one cell takes of its node."""
 
-
-class _Plan(NamedTuple):
-    """What follows from a request and a kind of host, whatever is free."""
-
-    host: model.Host
-    units_of: Mapping[int, units.NodeUnits]
-    per_core: int
-    rungs: Sequence[_Rung]
-    #: The pinned vCPUs of each cell.
-    vcpus: Sequence[Sequence[int]]
+    node: int
+    owned: cpuset.Mask
+    rooms: tuple[selection.Room, ...]
+    page_size: int | None
 
 
 def check(host_map: hostmap.HostMap, request: Request) -> Refusal | None:
@@ -103,18 +94,18 @@ def fit(
 
     refusal = None
     for rung in plan.rungs:
-        positions = cells.choose(
-            _problem(plan, rung, nodes, request), affinity
-        )
+        by_cpus = _options(plan, rung, nodes)
+        positions = cells.choose(_problem(plan, by_cpus, nodes), affinity)
         if positions is not None:
-            answer = _place(plan, rung, [nodes[n] for n in positions], request)
+            answer = _place(plan, rung, [nodes[n] for n in positions])
             if isinstance(answer, Refusal):
                 refusal = answer
             else:
                 return _check_apic_ids(host_map, request, answer) or answer
+    fits = [[option is not None for option in row] for row in by_cpus]
     return (
         refusal
-        or refusals.diagnose(request, plan.units_of, nodes, rung.demands)
+        or refusals.diagnose(request, plan.units_of, nodes, rung.demands, fits)
         or Refusal(
             Code.AFFINITY,
             'needs the nodes of its PCI devices and networks; it fits only '
@@ -125,131 +116,61 @@ def fit(
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(host_map: hostmap.HostMap, request: Request) -> _Plan | Refusal:
-    host, level = host_map.host, request.spec.level
-    if level is None:
+def _plan(host_map: hostmap.HostMap, request: Request) -> Plan | Refusal:
+    if request.spec.level is None:
         raise ValueError('the request has no hw:l3_pinning')
-    if refusal := check(host_map, request):
-        return refusal
-    assert host is not None
-    threads = _threads(host, request)
-    if isinstance(threads, Refusal):
-        return threads
-
-    per_core = request.vcpus_per_core(host.threads_per_core)
-    most = (host_map.max_die_cores or math.inf) * per_core
-    dies = pins.die_sizes(request, threads, most)
-    die = 1
-    if request.running and request.shows_l3 and level is not Level.AUTO:
-        die = request.running.cores_per_die * threads
-        if math.gcd(request.cell_size, request.share) % die:
-            return Refusal(
-                Code.RUNNING_SHAPE,
-                f'needs dies that lie in one cell and one L3 domain; its '
-                f'running ones have {die} vCPUs, so it must move cold',
-            )
-        dies = [die]
-
-    cores = [_cores(request, n, per_core) for n in range(len(request.cells))]
-    sizes = [cell.pinned.bit_count() for cell in request.cells]
-    if die == 1 and not request.share:
-        # Only cores matter then, and cells that ask alike share one search.
-        sizes = [count * per_core for count in cores]
-
-    index = units.index(host)
-    rungs = []
-    auto = level is Level.AUTO
-    for each in (Level.CCD, Level.CCX, Level.CORE) if auto else (level,):
-        whole = each is not Level.CORE
-        demands = tuple(
-            selection.Demand(
-                level=each,
-                vcpus=size,
-                per_core=per_core,
-                cores=count,
-                die=die,
-                share=request.share,
-                exact=auto and whole,
-                frugal=request.spec.max_fenced is not None,
-            )
-            for size, count in zip(sizes, cores, strict=True)
-        )
-        # Most guests fill no unit exactly, even on an empty host.
-        if not (auto and whole) or all(
-            any(selection.select(n, host.cpus, d) for n in index.values())
-            for d in set(demands)
-        ):
-            rungs.append(_Rung(each, demands, dies if whole else [1]))
-    vcpus = [cpuset.members(cell.pinned) for cell in request.cells]
-    return _Plan(host, index, per_core, rungs, vcpus)
+    return check(host_map, request) or planning.make(host_map, request)
 
 
-def _threads(host: model.Host, request: Request) -> int | Refusal:
-    """The threads per core that the guest will be shown."""
-    have = host.threads_per_core
-    policy = request.numa.thread_policy
-    if policy == ('isolate' if have > 1 else 'require'):
-        return Refusal(
-            Code.THREADS,
-            f'needs a host {"without" if have > 1 else "with"} SMT for '
-            f'hw:cpu_thread_policy={policy}',
-        )
-    most = math.gcd(have, request.most_threads)
-    if request.running:
-        if most % request.running.threads == 0:
-            return request.running.threads
-        return Refusal(
-            Code.RUNNING_SHAPE,
-            f'needs {request.running.threads} threads per core for its '
-            f'running shape; this host can give it {most}',
-        )
-    if chosen := shape.choose(request, most, most):
-        return chosen.threads
-    return Refusal(
-        Code.THREADS,
-        f'needs more threads per core for its hw:cpu_threads, hw:cpu_cores '
-        f'or hw:cpu_sockets keys; this host has {have}',
-    )
-
-
-def _cores(request: Request, number: int, per_core: int) -> int:
-    vcpus = request.cells[number].pinned.bit_count()
-    each = request.share or vcpus or 1
-    cores = vcpus // each * selection.cores_for(each, per_core)
-    if number == 0 and request.numa.isolate_emulator:
-        cores += request.emulator_needs_core or cores * per_core == vcpus
-    return cores
+def _options(plan: Plan, rung: Rung, nodes: Sequence[NodeState]) -> list[_Row]:
+    """What each cell would cost on each node, by CPUs alone."""
+    rows: dict[selection.Demand, _Row] = {each: [] for each in rung.demands}
+    seen: dict[object, int] = {}
+    for position, node in enumerate(nodes):
+        index = plan.units_of[node.id]
+        if len(rows) > 1:
+            twin = seen.setdefault(units.likeness(index, node.free), position)
+            if twin < position:
+                for row in rows.values():
+                    row.append(row[twin])
+                continue
+        for demand, row in rows.items():
+            if pick := selection.select(index, node.free, demand):
+                left = (node.free ^ pick.owned).bit_count()
+                row.append(cells.Option(pick.price, pick.damage, left))
+            else:
+                row.append(None)
+    return [rows[demand] for demand in rung.demands]
 
 
 def _problem(
-    plan: _Plan, rung: _Rung, nodes: Sequence[NodeState], request: Request
+    plan: Plan, by_cpus: Sequence[_Row], nodes: Sequence[NodeState]
 ) -> cells.Problem:
+    request = plan.request
     mixed = request.mixed
     # Cells that fit on the same nodes share a row, which speeds the search.
-    rows: dict[object, list[cells.Option | None]] = {}
+    rows: dict[object, _Row] = {}
     options = []
     last = None
-    for cell, demand in zip(request.cells, rung.demands, strict=True):
+    for cell, whole_row in zip(request.cells, by_cpus, strict=True):
         wants = cell.memory_mib, cell.page_size
         if mixed or wants != last:
             last = wants
-            roomy = tuple(
+            short = tuple(
                 [
-                    node.page_size_for(cell) is not None
-                    and (not mixed or node.has_shared_room(cell))
-                    for node in nodes
+                    position
+                    for position, node in enumerate(nodes)
+                    if node.page_size_for(cell) is None
+                    or (mixed and not node.has_shared_room(cell))
                 ]
             )
-        row = rows.get((demand, roomy))
-        if row is None:
-            row = rows[demand, roomy] = []
-            for node, has_memory in zip(nodes, roomy, strict=True):
-                pick = has_memory and selection.select(
-                    plan.units_of[node.id], node.free, demand
-                )
-                row.append(_option(pick, demand) if pick else None)
+        row = whole_row
+        if short:
+            row = rows.setdefault((id(row), short), row.copy())
+            for position in short:
+                row[position] = None
         options.append(row)
-    ids = tuple(node.id for node in nodes)
+    ids = tuple([node.id for node in nodes])
     return cells.Problem(
         ids,
         options,
@@ -258,28 +179,27 @@ def _problem(
     )
 
 
-def _option(
-    pick: selection.Selection, demand: selection.Demand
-) -> cells.Option:
-    size = pick.owned.bit_count()
-    # With a cap on the fence, the smallest one is the one that may pass.
-    major, minor = (
-        (size, pick.spread) if demand.frugal else (pick.spread, size)
-    )
-    return cells.Option(major * _MANY + minor, pick.damage)
-
-
 def _place(
-    plan: _Plan, rung: _Rung, nodes: Sequence[NodeState], request: Request
+    plan: Plan, rung: Rung, nodes: Sequence[NodeState]
 ) -> Placement | Refusal:
-    picks = [
-        pick
-        for node, demand in zip(nodes, rung.demands, strict=True)
-        if (
-            pick := selection.select(plan.units_of[node.id], node.free, demand)
-        )
-    ]
-    owned = cpuset.union(pick.owned for pick in picks)
+    taken = []
+    for cell, node, demand in zip(
+        plan.request.cells, nodes, rung.demands, strict=True
+    ):
+        pick = selection.select(plan.units_of[node.id], node.free, demand)
+        assert pick is not None
+        page_size = node.page_size_for(cell) if cell.page_size else None
+        taken.append(_Taken(node.id, pick.owned, pick.rooms, page_size))
+    return _lay_out(plan, rung, tuple(taken))
+
+
+# Hosts of one kind often offer the same CPUs, however else they differ.
+@functools.lru_cache(maxsize=1024)
+def _lay_out(
+    plan: Plan, rung: Rung, taken: tuple[_Taken, ...]
+) -> Placement | Refusal:
+    request = plan.request
+    owned = cpuset.union(each.owned for each in taken)
     fenced = (
         owned.bit_count()
         - request.pinned_vcpus
@@ -291,7 +211,8 @@ def _place(
             Code.MAX_FENCED,
             f'would fence {fenced} CPUs; hw:l3_max_fenced allows {allowed}',
         )
-    allotted = pins.allot(request, picks, plan.per_core, rung.dies)
+    rooms = [each.rooms for each in taken]
+    allotted = pins.allot(request, rooms, plan.per_core, rung.dies)
     if allotted is None:
         return Refusal(
             Code.RUNNING_SHAPE,
@@ -301,21 +222,13 @@ def _place(
 
     placed = []
     span = 0
-    for cell, vcpus, node, pick, counts in zip(
-        request.cells, plan.vcpus, nodes, picks, allotted, strict=True
-    ):
+    for vcpus, each, counts in zip(plan.vcpus, taken, allotted, strict=True):
         pinned = pins.pin(
-            plan.units_of[node.id], vcpus, pick, counts, plan.per_core
+            plan.units_of[each.node], vcpus, each.rooms, counts, plan.per_core
         )
         span += len(counts) - counts.count(0)
-        placed.append(
-            CellPlacement(
-                node.id,
-                pinned,
-                pick.owned & ~cpuset.of(pinned.values()),
-                node.page_size_for(cell) if cell.page_size else None,
-            )
-        )
+        fence = each.owned & ~cpuset.of(pinned.values())
+        placed.append(CellPlacement(each.node, pinned, fence, each.page_size))
     return Placement(tuple(placed), rung.level, span, fenced, owned)
 
 

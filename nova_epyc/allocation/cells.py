@@ -28,6 +28,8 @@ class Option(NamedTuple):
 
     price: int
     damage: tuple[int, ...]
+    #: The node's free CPUs afterwards.
+    left: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +46,7 @@ class Affinity:
     prefers: Accepts | None = None
 
 
-@dataclasses.dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     node_ids: Sequence[int]
     #: By cell, then by node. Equal cells share one row object.
     options: Sequence[Sequence[Option | None]]
@@ -64,10 +65,17 @@ class _Choice(NamedTuple):
 
 def choose(problem: Problem, affinity: Affinity | None) -> list[int] | None:
     """Each cell's position in ``node_ids``, or None if there is no fit."""
-    if affinity is None and len(problem.options) == 1:
-        row = problem.options[0]
+    row, count = problem.options[0], len(problem.options)
+    if affinity is None and count == 1:
         found = [(option, n) for n, option in enumerate(row) if option]
         return [min(found)[1]] if found else None
+    if (
+        affinity is None
+        and count == len(row)
+        and not problem.wanted
+        and all(each is row for each in problem.options)
+    ):
+        return list(range(count)) if all(row) else None
 
     search = _Search(problem)
     best = search.best(())
@@ -90,7 +98,7 @@ class _Search:
         self.problem = problem
         rows = {id(row): row for row in problem.options}
         options = [
-            (option.damage, position)
+            (option[1:], position)
             for row in rows.values()
             for position, option in enumerate(row)
             if option
@@ -100,7 +108,7 @@ class _Search:
         self.usable = list(dict.fromkeys(n for _, n in sorted(options)))
         self.costs = {
             key: [
-                each and each.price * _DIGIT**2 + ranks[each.damage]
+                each and each.price * _DIGIT**2 + ranks[each[1:]]
                 for each in row
             ]
             for key, row in rows.items()

@@ -10,11 +10,12 @@ from nova_epyc.allocation import units
 
 #: How many vCPUs go in each room of a selection.
 Counts = list[int]
+Rooms = Sequence[selection.Room]
 
 
 def allot(
     request: request_.Request,
-    picks: Sequence[selection.Selection],
+    rooms_of: Sequence[Rooms],
     per_core: int,
     dies: Sequence[int],
 ) -> list[Counts] | None:
@@ -24,9 +25,9 @@ def allot(
     """
     for die in dies:
         cells = []
-        for cell, pick in zip(request.cells, picks, strict=True):
+        for cell, rooms in zip(request.cells, rooms_of, strict=True):
             left = cell.pinned.bit_count()
-            slots = [len(room) * per_core for room in pick.rooms]
+            slots = [len(room) * per_core for room in rooms]
             counts = [0] * len(slots)
             for n in sorted(range(len(slots)), key=lambda n: -slots[n]):
                 counts[n] = min(left, request.share or slots[n] // die * die)
@@ -35,14 +36,14 @@ def allot(
                 break
             cells.append(counts)
         else:
-            if not _crowds_emulator(request, picks[0], cells[0], per_core):
+            if not _crowds_emulator(request, rooms_of[0], cells[0], per_core):
                 return cells
     return None
 
 
 def _crowds_emulator(
     request: request_.Request,
-    pick: selection.Selection,
+    rooms: Rooms,
     counts: Counts,
     per_core: int,
 ) -> bool:
@@ -50,7 +51,7 @@ def _crowds_emulator(
     if not request.emulator_needs_core or request.share:
         return False
     used = sum(selection.cores_for(count, per_core) for count in counts)
-    return used == sum(map(len, pick.rooms))
+    return used == sum(map(len, rooms))
 
 
 def die_sizes(
@@ -68,13 +69,13 @@ def die_sizes(
 def pin(
     node: units.NodeUnits,
     vcpus: Sequence[int],
-    pick: selection.Selection,
+    rooms: Rooms,
     counts: Counts,
     per_core: int,
 ) -> dict[int, int]:
     """Pin vCPUs in the order of the host's cores, with siblings adjacent."""
     cpus: list[int] = []
-    for room, count in zip(pick.rooms, counts, strict=True):
+    for room, count in zip(rooms, counts, strict=True):
         slots = [cpu for core in room for cpu in node.cpus_of[core][:per_core]]
         cpus += slots[:count]
     return dict(zip(vcpus, cpus, strict=True))

@@ -20,16 +20,12 @@ def diagnose(
     index: Mapping[int, units.NodeUnits],
     nodes: Sequence[state.NodeState],
     demands: Sequence[selection.Demand],
+    by_cpus: list[list[bool]],
 ) -> Refusal | None:
-    """The first thing that is short, or None if CPUs and memory suffice."""
-    cpus = {
-        demand: [
-            selection.select(index[node.id], node.free, demand) is not None
-            for node in nodes
-        ]
-        for demand in set(demands)
-    }
-    by_cpus = [cpus[demand] for demand in demands]
+    """The first thing that is short, or None if CPUs and memory suffice.
+
+    :param by_cpus: For each cell, whether each node has CPUs for it.
+    """
     if not _matchable(by_cpus):
         return _short_of_cpus(request, index, nodes, demands)
 

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """What the allocator answers: a placement, or a refusal."""
 
+from collections.abc import Mapping
 import enum
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from nova_epyc.topology.cpuset import Mask
 class CellPlacement(NamedTuple):
     node: int
     #: The host CPU of each pinned vCPU.
-    pins: dict[int, int]
+    pins: Mapping[int, int]
     #: The rest of what the cell owns; Nova's ``cpuset_reserved``.
     fence: Mask = 0
     #: In KiB, or None where the flavor names no page size.

@@ -28,7 +28,7 @@ class Score(NamedTuple):
     #: split over two large domains would tie with one that fills two small.
     alignment: tuple[int, ...]
     #: What the host loses: whole L3 domains, then scarce huge pages, then the
-    #: rest of ``selection.damage``.
+    #: rest of ``selection.damage``, then the CPUs left on the nodes.
     packing: tuple[int, ...]
 
 
@@ -46,7 +46,10 @@ def score(
     for cell, placed in zip(request.cells, placement.cells, strict=True):
         node = by_id[placed.node]
         owned = placement.owned & node.dedicated
-        damage.append(selection.damage(index[node.id], node.free, owned))
+        left = (node.free & ~owned).bit_count()
+        damage.append(
+            (*selection.damage(index[node.id], node.free, owned), left)
+        )
         if placed.page_size:
             pages += _scarce_pages_left(node, cell, placed.page_size, owned)
     broken, *lesser = map(sum, zip(*damage, strict=True))

@@ -6,7 +6,6 @@ it breaks whole ones, and leaves ties to the lowest CPU.
 """
 
 import collections
-from collections.abc import Sequence
 import functools
 import itertools
 from typing import NamedTuple
@@ -20,7 +19,12 @@ from nova_epyc.topology import cpuset
 from nova_epyc.topology.cpuset import Mask
 
 #: The cores that a cell has in one L3 domain.
-Room = Sequence[Mask]
+Room = tuple[Mask, ...]
+
+# More than any count of CPUs or L3 domains, summed over cells.
+_MANY = 1 << 16
+# Looking a member up in its enum costs as much as testing a few units.
+_CCD, _CCX, _CORE = Level.CCD, Level.CCX, Level.CORE
 
 
 class Demand(NamedTuple):
@@ -45,9 +49,9 @@ class Selection(NamedTuple):
     owned: Mask
     #: Where vCPUs may go. An emulator thread can also use the rest.
     rooms: tuple[Room, ...]
-    #: How many L3 domains, or at ``ccd`` how many CCDs, it takes.
-    spread: int
-    #: The harm to the node's free space; lower is a better fit.
+    #: The L3 domains, or at ``ccd`` the CCDs, and the CPUs that it takes.
+    price: int
+    #: The harm to the node's free units; lower is a better fit.
     damage: tuple[int, ...]
 
 
@@ -57,6 +61,13 @@ def cores_for(vcpus: int, per_core: int) -> int:
 
 def select(node: NodeUnits, free: Mask, demand: Demand) -> Selection | None:
     """The best CPUs for a cell, or None if the node has no room for it."""
+    if demand.level is not _CORE:
+        # Nodes that have the same whole units free share one answer.
+        wholes = 0
+        for unit in node.whole_ccds if demand.level is _CCD else node.ccxs:
+            if unit.cpus & free == unit.cpus:
+                wholes |= unit.cpus
+        free = wholes
     if free.bit_count() < demand.cores * node.threads:
         return None
     return _select(node, free, demand)
@@ -66,11 +77,11 @@ def select(node: NodeUnits, free: Mask, demand: Demand) -> Selection | None:
 def _select(node: NodeUnits, free: Mask, demand: Demand) -> Selection | None:
     if not demand.cores:
         return Selection(0, (), 0, damage(node, free, 0))
-    if demand.level is Level.CCD:
+    if demand.level is _CCD:
         found = _own_units(node, free, demand)
     elif demand.share:
         found = _spread(node, free, demand)
-    elif demand.level is Level.CCX:
+    elif demand.level is _CCX:
         found = _own_units(node, free, demand)
     else:
         found = _own_cores(node, free, demand.cores)
@@ -79,14 +90,17 @@ def _select(node: NodeUnits, free: Mask, demand: Demand) -> Selection | None:
     owned, rooms, spread = found
     if len(rooms) > 1:
         rooms.sort(key=lambda room: cpuset.lowest(room[0]))
-    return Selection(owned, tuple(rooms), spread, damage(node, free, owned))
+    size = owned.bit_count()
+    # With a cap on the fence, the smallest one is the one that may pass.
+    price = size * _MANY + spread if demand.frugal else spread * _MANY + size
+    return Selection(owned, tuple(rooms), price, damage(node, free, owned))
 
 
 _Found = tuple[Mask, list[Room], int] | None
 
 
 def damage(node: NodeUnits, free: Mask, owned: Mask) -> tuple[int, ...]:
-    """Whole L3 domains and CCDs lost, and the free CPUs left around them."""
+    """Whole L3 domains lost, free CPUs left in those touched, CCDs lost."""
     ccxs = leftover = 0
     ccds = set()
     for ccx in node.ccxs:
@@ -95,7 +109,7 @@ def damage(node: NodeUnits, free: Mask, owned: Mask) -> tuple[int, ...]:
             leftover += (ccx.cpus & free & ~owned).bit_count()
             if ccx.ccd & free == ccx.ccd:
                 ccds.add(ccx.ccd)
-    return ccxs, leftover, len(ccds), (free & ~owned).bit_count()
+    return ccxs, leftover, len(ccds)
 
 
 def holds(size: units.Size, demand: Demand) -> int:
@@ -145,7 +159,7 @@ def _fewest(
 
 
 def _own_units(node: NodeUnits, free: Mask, demand: Demand) -> _Found:
-    ccds = demand.level is Level.CCD
+    ccds = demand.level is _CCD
     sizes, alike = node.ccds_by_size if ccds else node.ccxs_by_size
     offered = [units.free_units(each, free) for each in alike]
     counts = _fewest(sizes, tuple(map(len, offered)), demand, node.threads)
@@ -191,13 +205,23 @@ def _own_cores(node: NodeUnits, free: Mask, needed: int) -> _Found:
     marks = units.free_core_marks(node, free)
     if marks.bit_count() < needed:
         return None
-    counts = [(ccx.cpus & marks).bit_count() for ccx in node.ccxs]
-    # Where one domain will do, only the fullest of those are in the running.
-    enough = min([n for n in counts if n >= needed], default=0)
+    # Where one domain will do, it is the fullest of those that will.
+    best, least = None, _MANY
+    for ccx in node.ccxs:
+        if needed <= (count := (ccx.cpus & marks).bit_count()) <= least and (
+            not best
+            or count < least
+            or _brokenness(ccx, free) < _brokenness(best, free)
+        ):
+            best, least = ccx, count
+    if best:
+        room = units.free_cores(best, free)[:needed]
+        return sum(room), [room], 1
+
     offered = [
-        (count, _brokenness(node.ccxs[position], free), position)
-        for position, count in enumerate(counts)
-        if (count == enough if enough else count)
+        (count, _brokenness(ccx, free), position)
+        for position, ccx in enumerate(node.ccxs)
+        if (count := (ccx.cpus & marks).bit_count())
     ]
     offered.sort()
     owned = 0
@@ -212,8 +236,6 @@ def _own_cores(node: NodeUnits, free: Mask, needed: int) -> _Found:
 
 def _best_fit(sizes: list[int], needed: int) -> list[int]:
     """The fewest of some ascending sizes that hold a need, largest first."""
-    if sizes[0] >= needed:
-        return [0]
     count = next(n for n in itertools.count(1) if sum(sizes[-n:]) >= needed)
     # The first window that suffices has the smallest largest member, and so
     # spares whole domains. Then each member shrinks as far as it can.
@@ -234,7 +256,7 @@ def _best_fit(sizes: list[int], needed: int) -> list[int]:
 
 def _spread(node: NodeUnits, free: Mask, demand: Demand) -> _Found:
     """Take ``share`` vCPUs' worth of each of so many L3 domains."""
-    whole = demand.level is Level.CCX
+    whole = demand.level is _CCX
     count = demand.vcpus // demand.share
     each = cores_for(demand.share, demand.per_core)
     offered = {

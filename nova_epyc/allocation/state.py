@@ -51,10 +51,13 @@ class NodeState(NamedTuple):
 
         It is 0 on a node that reports no pages at all.
         """
-        if not self.pools and not cell.page_size:
-            room = self.memory_mib - self.memory_used_mib
-            return 0 if cell.memory_mib <= room else None
         kib = cell.memory_mib * 1024
+        if not cell.page_size:
+            if not self.pools:
+                room = self.memory_mib - self.memory_used_mib
+                return 0 if cell.memory_mib <= room else None
+            size, _, free = self.pools[0]
+            return size if kib <= free * size and not kib % size else None
         for size, _, free in self.eligible_pools(cell.page_size):
             if kib <= free * size and not kib % size:
                 return size

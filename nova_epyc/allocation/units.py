@@ -2,7 +2,7 @@
 """The units of a host's nodes, indexed for the allocator."""
 
 import collections
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 import dataclasses
 import functools
 from typing import NamedTuple
@@ -65,6 +65,8 @@ class NodeUnits:
     #: The lowest CPUs of its cores, by how far above them their threads are.
     #: Linux's numbering gives one entry.
     siblings: Mapping[tuple[int, ...], Mask]
+    #: Equal for nodes that differ only in the numbers of their CPUs.
+    layout: Hashable
 
 
 @functools.lru_cache(maxsize=512)
@@ -103,8 +105,23 @@ def index(host: model.Host) -> Mapping[int, NodeUnits]:
             ccds_by_size=_by_size(whole_ccds),
             cpus_of=cpus_of,
             siblings=dict(siblings),
+            layout=_layout(ccxs, node.cpus),
         )
     return nodes
+
+
+def _layout(ccxs: Sequence[Ccx], node: Mask) -> Hashable:
+    ccds = [ccx.ccd for ccx in ccxs]
+    return tuple(
+        (
+            ccx.cpus.bit_count(),
+            len(ccx.cores),
+            ccx.ownable,
+            ccds.index(ccx.ccd),
+            not ccx.ccd & ~node,
+        )
+        for ccx in ccxs
+    )
 
 
 def _unit(ccxs: list[Ccx]) -> Unit:
@@ -134,8 +151,10 @@ def free_units(units: Iterable[Unit], free: Mask) -> list[Unit]:
     return [unit for unit in units if unit.cpus & free == unit.cpus]
 
 
-def free_cores(ccx: Ccx, free: Mask) -> list[Mask]:
-    return [core for core in ccx.cores if core & free == core]
+def free_cores(ccx: Ccx, free: Mask) -> tuple[Mask, ...]:
+    if ccx.cpus & free == ccx.cpus:
+        return ccx.cores
+    return tuple([core for core in ccx.cores if core & free == core])
 
 
 def free_core_marks(node: NodeUnits, free: Mask) -> Mask:
@@ -147,3 +166,14 @@ def free_core_marks(node: NodeUnits, free: Mask) -> Mask:
             firsts &= free >> offset
         marks |= firsts
     return marks
+
+
+def likeness(node: NodeUnits, free: Mask) -> Hashable:
+    """Equal for nodes on which any cell would cost the same."""
+    marks = free_core_marks(node, free)
+    return (
+        node.layout,
+        free.bit_count(),
+        *[(ccx.cpus & free).bit_count() for ccx in node.ccxs],
+        *[(ccx.cpus & marks).bit_count() for ccx in node.ccxs],
+    )

@@ -108,7 +108,7 @@ def _dump_guest(guest: model.Guest, flavor: int) -> _Json:
                 'vcpus': cpuset.to_text(cell.vcpus),
                 'memory_mib': cell.memory_mib,
                 'page_size': cell.placed.page_size,
-                'pins': cell.placed.pins,
+                'pins': dict(cell.placed.pins),
                 'fence': cpuset.to_text(cell.placed.fence),
             }
             for cell in guest.cells

@@ -43,7 +43,7 @@ def of(
         networks = None
     if pci_stats is None:
         pci_requests = ()
-    if not host_topology or not (networks or pci_requests):
+    if not (networks or pci_requests) or not host_topology:
         return None
     if pci_requests:
         # Nova deep-copies this for every question. Only the socket policy

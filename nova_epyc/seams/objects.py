@@ -165,7 +165,7 @@ def instance_topology(
     for cell, placed in zip(topology.cells, placement.cells, strict=True):
         cell.id = placed.node
         cell.pagesize = placed.page_size
-        cell.cpu_pinning = placed.pins
+        cell.cpu_pinning = dict(placed.pins)
         cell.cpuset_reserved = set(cpuset.members(placed.fence)) or None
     return topology
 
