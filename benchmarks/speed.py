@@ -26,8 +26,7 @@ from nova_epyc.simulation import fleet
 from nova_epyc.simulation import nova_view
 from nova_epyc.topology import parts
 
-REPEATS = 3
-SHORT_REPEATS = 5
+REPEATS = 5
 
 
 @dataclasses.dataclass
@@ -142,20 +141,16 @@ def one_host(state: Any, flavor: model.Flavor) -> tuple[float, float, bool]:
     the caches that describe a kind of host are warm.
     """
     epyc = ours()
-    readings, judgings = [], []
-    for _ in range(SHORT_REPEATS):
-        # Nova does not weigh a lone host, so that is asked for here.
-        weighed = [nova_weights.WeighedHost(copy.copy(state), 0.0)]
-        spec = nova_view.request_spec(flavor)
-        timing.forget(hostmap.decode, units.index, units.distances)
-        start = time.process_time()
-        fitting.request_of(spec)
-        read = time.process_time()
-        if passed := epyc.filter.host_passes(weighed[0].obj, spec):
-            epyc.weighers[0].weigh_objects(weighed, spec)
-        judgings.append(time.process_time() - read)
-        readings.append(read - start)
-    return min(readings), min(judgings), passed
+    # Nova does not weigh a lone host, so that is asked for here.
+    weighed = [nova_weights.WeighedHost(copy.copy(state), 0.0)]
+    spec = nova_view.request_spec(flavor)
+    timing.forget(hostmap.decode, units.index, units.distances)
+    start = time.process_time()
+    fitting.request_of(spec)
+    read = time.process_time()
+    if passed := epyc.filter.host_passes(weighed[0].obj, spec):
+        epyc.weighers[0].weigh_objects(weighed, spec)
+    return read - start, time.process_time() - read, passed
 
 
 def _refusal(table: report.Table) -> None:
@@ -222,11 +217,17 @@ def _any_request(table: report.Table, part: str) -> None:
     assert len(kind.nodes) == 32
     requests = hard_requests(kind.nodes[0].dedicated.bit_count())
     states = [states_of([kind], 1, share)[0] for share in (0, 0.15, 0.6)]
-    times = []
+    cases = list(itertools.product(requests, states))
+    # A shared machine has slow seconds, so a case's repeats are far apart.
     with timing.settled_heap():
-        for (label, flavor), state in itertools.product(requests, states):
-            reading, judging, _ = one_host(state, flavor)
-            times.append((judging, reading + judging, label))
+        rounds = [
+            [one_host(state, flavor) for (_, flavor), state in cases]
+            for _ in range(REPEATS)
+        ]
+    times = []
+    for ((label, _), _), *repeats in zip(cases, *rounds, strict=True):
+        reading, judging, _ = map(min, zip(*repeats, strict=True))
+        times.append((judging, reading + judging, label))
     worst, _, label = max(times)
     what = f'The slowest of {len(times)} requests on a 32-cell {part}'
     table.add(
