@@ -5,6 +5,7 @@ A test that fails is run again on stock Nova, in a new process, and counts
 against us only if it passes there. ``python -m tests.upstream [TEST...]``
 """
 
+import logging
 import subprocess
 import sys
 import unittest
@@ -32,7 +33,9 @@ def prepare(stock):
     setup_services, start_service = case._setup_services, case.start_service
     drivers = set()
 
-    def with_paste_config(self):
+    def set_up(self):
+        # Nova's fixture formats every debug line, only to throw it away.
+        logging.getLogger().setLevel(logging.INFO)
         cloud.use_wheel_paste_config(self)
         setup_services(self)
 
@@ -54,7 +57,7 @@ def prepare(stock):
             drivers.add(type(service.driver).__name__)
         return service
 
-    case._setup_services = with_paste_config
+    case._setup_services = set_up
     if not stock:
         case.start_service = start_ours
     return drivers
