@@ -7,7 +7,7 @@ so without this every request of a burst would be sent to the same last free
 one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 import functools
 from typing import Any, NamedTuple
 
@@ -99,17 +99,28 @@ def has_room(
         topology, host.cpu_allocation_ratio, host.ram_allocation_ratio
     )
 
-    def fit(guest: _Wanted) -> result.Placement | result.Refusal:
-        assert guest.request is not None
-        rule = affinity.of(
-            topology, guest.networks, guest.devices, host.pci_stats
-        )
-        return allocator.fit(host_map, nodes, guest.request, rule)
+    def all_then_ours(guests: Iterable[_Wanted]) -> bool:
+        left, fits = nodes, False
+        for guest in (*guests, _of(spec_obj)):
+            assert guest.request is not None
+            rule = affinity.of(
+                topology, guest.networks, guest.devices, host.pci_stats
+            )
+            found = allocator.fit(host_map, left, guest.request, rule)
+            fits = isinstance(found, result.Placement)
+            if isinstance(found, result.Placement):
+                left = state.consume(left, guest.request, found)
+        return fits
 
-    for guest in ahead:
-        if guest.request and isinstance(found := fit(guest), result.Placement):
-            nodes = state.consume(nodes, guest.request, found)
-    return isinstance(fit(_of(spec_obj)), result.Placement)
+    # They may claim in any order. As they were created, small guests can
+    # crowd out a large one, which would then seem to need no room at all.
+    as_created = [guest for guest in ahead if guest.request]
+    largest_first = sorted(as_created, key=_vcpus, reverse=True)
+    return all_then_ours(as_created) and all_then_ours(largest_first)
+
+
+def _vcpus(guest: _Wanted) -> int:
+    return guest.request.pinned_vcpus if guest.request else 0
 
 
 def _uncounted(topology: Any, instance: Any) -> bool:

@@ -2,6 +2,7 @@
 """Builds that overtake each other, with the order fixed by hand."""
 
 from nova.compute import rpcapi
+from nova.conductor import rpcapi as conductor
 from nova.scheduler.client import report
 
 from tests.functional import base
@@ -18,21 +19,24 @@ class RaceTest(base.TestCase):
         self.add_host('roomy', base.rome(sockets=1))
         self.small = self.flavor(2, base.l3('ccx'))
 
-    def hold_builds(self):
-        """Keep builds from their hosts, until the result is called."""
+    def hold(self, api, name):
+        """Keep some RPC casts back, until the result is called."""
         held = []
-        send = rpcapi.ComputeAPI.build_and_run_instance
+        send = getattr(api, name)
 
         def hold(*args, **kwargs):
             held.append((args, kwargs))
 
-        def release():
-            self.patch(rpcapi.ComputeAPI, 'build_and_run_instance', send)
-            for args, kwargs in held:
+        def release(order=iter):
+            self.patch(api, name, send)
+            for args, kwargs in order(held):
                 send(*args, **kwargs)
 
-        self.patch(rpcapi.ComputeAPI, 'build_and_run_instance', hold)
+        self.patch(api, name, hold)
         return release
+
+    def hold_builds(self):
+        return self.hold(rpcapi.ComputeAPI, 'build_and_run_instance')
 
     def outcomes(self, servers):
         found = [self.settled(server) for server in servers]
@@ -82,6 +86,22 @@ class RaceTest(base.TestCase):
         self.assertEqual(
             {}, self._get_allocations_by_server_uuid(servers[1]['id'])
         )
+        self.assertNotIn('Failed to claim', self.log)
+
+    def test_builds_that_were_scheduled_out_of_turn_all_count(self):
+        self.flags(max_attempts=1, group='scheduler')
+        self.add_host('two', base.rome())
+        release = self.hold_builds()
+        schedule = self.hold(
+            conductor.ComputeTaskAPI, 'schedule_and_build_instances'
+        )
+        # In this order the small ones would leave neither node whole.
+        flavors = [*[self.small] * 3, self.flavor(18, base.l3('ccx'))]
+        servers = [self.create(each, host='two') for each in flavors]
+        schedule(reversed)
+        servers.append(self.create(self.small, host='two'))
+        release()
+        self.assertEqual([*['two'] * 4, 'ERROR'], self.outcomes(servers))
         self.assertNotIn('Failed to claim', self.log)
 
     def test_a_lost_claim_does_not_shun_the_host(self):
