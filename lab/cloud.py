@@ -163,8 +163,12 @@ def confirm(server: str) -> None:
     """Wait for a resize or a cold migration, and confirm it."""
     wait_for_state(server, 'resized')
     openstack('server', 'resize', 'confirm', server)
+    # Nova saves the migration first, and the server's state afterwards.
     processes.wait_for(
         'the resize to be confirmed',
-        lambda: records.migration_status(server) == 'confirmed',
+        lambda: (
+            records.migration_status(server) == 'confirmed'
+            and records.states(server)[0] != 'resized'
+        ),
     )
     wait_for_state(server, 'active')
