@@ -124,6 +124,17 @@ class Workspace:
         self.delete(self.servers())
         if self._flavors:
             openstack('flavor', 'delete', *self._flavors)
+        # If a server is deleted soon after a move, Nova frees its CPUs only
+        # at the host's next periodic audit.
+        processes.wait_for('the CPUs to be freed', _all_freed, timeout=120)
+
+
+def _all_freed() -> bool:
+    return all(
+        records.pinned_cpus(machine)
+        <= {cpu for g in records.guests(machine).values() for cpu in g.cpus}
+        for machine in machines.ALL.values()
+    )
 
 
 @contextlib.contextmanager

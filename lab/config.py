@@ -138,6 +138,8 @@ def nova_compute(machine: machines.Machine, state: pathlib.Path) -> Config:
             instances_path=layout.INSTANCES,
             # The guests have no ACPI daemon to hear a polite shutdown.
             shutdown_timeout=0,
+            # Scenarios wait for this audit; see ``Workspace.clear``.
+            update_resources_interval=20,
             # Guest disks are tiny, but their flavors must claim 1 GiB.
             initial_disk_allocation_ratio=100,
         ),
