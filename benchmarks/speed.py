@@ -163,11 +163,10 @@ def _refusal(table: report.Table) -> None:
     flavor = workloads.flavor(32, workloads.AUTO | cells)
     nova = novas()
     with timing.settled_heap():
-        rounds = [
-            (nova.seconds([state], plain), *one_host(state, flavor))
-            for _ in range(REPEATS)
-        ]
-    theirs, reading, mine, _ = map(min, zip(*rounds, strict=True))
+        theirs = min(nova.seconds([state], plain) for _ in range(REPEATS))
+        # The first of these decodes the host's map again.
+        rounds = [one_host(state, flavor) for _ in range(1 + REPEATS)][1:]
+    reading, mine, _ = map(min, zip(*rounds, strict=True))
     assert len(nodes) == 30 and not nova.passed and not rounds[0][-1]
     what = 'Refusing a 4-cell guest on a 30-cell host'
     table.add(

@@ -48,7 +48,6 @@ class _Kept:
     """What is known of a host for as long as it has this topology."""
 
     topology: Any
-    nodes: Sequence[state.NodeState]
     answers: dict[object, Fit | Refusal]
 
 
@@ -114,6 +113,7 @@ class Fitter:
 
     def __init__(self, spec_obj: Any, request: Request) -> None:
         self._request = request
+        self._huge_pages = any(cell.page_size for cell in request.cells)
         self._devices = pci_requests(spec_obj)
         self._networks = objects.field(spec_obj, 'network_metadata')
 
@@ -121,28 +121,33 @@ class Fitter:
         topology = host.numa_topology
         kept: _Kept | None = getattr(host, '_epyc_kept', None)
         if kept is None or kept.topology is not topology:
-            nodes = objects.node_states(
-                topology, host.cpu_allocation_ratio, host.ram_allocation_ratio
-            )
-            kept = host._epyc_kept = _Kept(topology, nodes, {})
+            kept = host._epyc_kept = _Kept(topology, {})
         key = self._request, (repr(mapping) if self._devices else None)
         answer = kept.answers.get(key)
         if answer is None:
-            answer = kept.answers[key] = self._fit(host, kept, mapping)
+            answer = kept.answers[key] = self._fit(host, mapping)
         return answer
 
-    def _fit(self, host: Any, kept: _Kept, mapping: Any) -> Fit | Refusal:
+    def _fit(self, host: Any, mapping: Any) -> Fit | Refusal:
         host_map = map_of(host, self._request)
         if isinstance(host_map, Refusal):
             return host_map
+        assert host_map.host is not None
+        nodes = objects.node_states(
+            host.numa_topology,
+            host.cpu_allocation_ratio,
+            host.ram_allocation_ratio,
+            cpus_of=host_map.host.cpus_of_node,
+            huge_pages=self._huge_pages,
+        )
         rule = affinity.of(
-            kept.topology,
+            host.numa_topology,
             self._networks,
             self._devices,
             host.pci_stats,
             mapping,
         )
-        outcome = allocator.fit(host_map, kept.nodes, self._request, rule)
+        outcome = allocator.fit(host_map, nodes, self._request, rule)
         if isinstance(outcome, Refusal):
             return outcome
-        return Fit(host_map, kept.nodes, self._request, outcome)
+        return Fit(host_map, nodes, self._request, outcome)

@@ -111,13 +111,27 @@ def node_states(
     host_topology: Any,
     cpu_ratio: float | None = None,
     ram_ratio: float | None = None,
+    *,
+    cpus_of: Mapping[int, cpuset.Mask] | None = None,
+    huge_pages: bool = True,
 ) -> tuple[state.NodeState, ...]:
-    """What is free in a ``NUMATopology``."""
+    """What is free in a ``NUMATopology``.
+
+    Reading it is half of the scheduler's work, so the last two let it read
+    less.
+
+    :param cpus_of: All the CPUs of each node.
+    :param huge_pages: If false, their pools may be left out.
+    """
     nodes = []
     for cell in host_topology.cells if host_topology is not None else ():
         try:
             fields = _STORED_CELL(cell)
-            pages = tuple(map(_STORED_PAGES, fields[-1]))
+            pools = fields[-1]
+            if not huge_pages and pools and pools[0]._obj_size_kb == 4:
+                pages: tuple[tuple[int, ...], ...] = (_STORED_PAGES(pools[0]),)
+            else:
+                pages = tuple(map(_STORED_PAGES, pools))
         except AttributeError:
             fields = _CELL(cell)
             pages = tuple(
@@ -125,7 +139,9 @@ def node_states(
                 for p in fields[-1]
             )
         number, pcpus, pinned, memory, used, shared, shared_used, _ = fields
-        dedicated = _mask(frozenset(pcpus))
+        dedicated = cpus_of.get(number, 0) if cpus_of else 0
+        if dedicated.bit_count() != len(pcpus):
+            dedicated = _mask(frozenset(pcpus))
         nodes.append(
             state.NodeState(
                 number,

@@ -97,6 +97,10 @@ class Host:
         return tuple(masks[index] for index in sorted(masks))
 
     @functools.cached_property
+    def cpus_of_node(self) -> Mapping[int, Mask]:
+        return {node.id: node.cpus for node in self.nodes}
+
+    @functools.cached_property
     def node_by_id(self) -> Mapping[int, Node]:
         return {node.id: node for node in self.nodes}
 

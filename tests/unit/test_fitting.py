@@ -6,6 +6,7 @@ import unittest
 from nova.virt import hardware
 
 from benchmarks import workloads
+from nova_epyc.allocation import allocator
 from nova_epyc.scheduler import filters
 from nova_epyc.scheduler import fitting
 from nova_epyc.seams import objects
@@ -31,6 +32,24 @@ class FittingTest(unittest.TestCase):
             [(1 << 20, 3, 1)] * 2,
             [node.pools[2] for node in objects.node_states(topology)],
         )
+
+    def test_reading_less_changes_no_fit(self):
+        # Two of the four nodes are wholly dedicated, and two are not.
+        kind = workloads.host('2x7502', nps='2', huge_pages=8)
+        for host in workloads.part_full(fleet.copies([kind], 10)):
+            state = nova_view.View(host).state()
+            for pages in ({}, {'hw:mem_page_size': '1GB'}):
+                for vcpus in (1, 2, 8):
+                    flavor = workloads.flavor(vcpus, workloads.AUTO | pages)
+                    spec = nova_view.request_spec(flavor)
+                    request = fitting.request_of(spec)
+                    found = fitting.fit(state, spec, request)
+                    self.assertEqual(
+                        allocator.fit(
+                            fitting.map_of(state, request), host.nodes, request
+                        ),
+                        getattr(found, 'placement', found),
+                    )
 
     def test_a_fit_lasts_until_the_host_is_consumed_from(self):
         spec = nova_view.request_spec(workloads.flavor(4, workloads.AUTO))
