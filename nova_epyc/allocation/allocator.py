@@ -94,14 +94,13 @@ def fit(
 
     refusal = None
     for rung in plan.rungs:
-        by_cpus = _options(plan, rung, nodes)
-        positions = cells.choose(_problem(plan, by_cpus, nodes), affinity)
-        if positions is not None:
-            answer = _place(plan, rung, [nodes[n] for n in positions])
+        if chosen := _choose(plan, rung, nodes, affinity):
+            answer = _place(plan, rung, chosen)
             if isinstance(answer, Refusal):
                 refusal = answer
             else:
                 return _check_apic_ids(host_map, request, answer) or answer
+    by_cpus = _options(plan, rung, nodes)
     fits = [[option is not None for option in row] for row in by_cpus]
     return (
         refusal
@@ -120,6 +119,31 @@ def _plan(host_map: hostmap.HostMap, request: Request) -> Plan | Refusal:
     if request.spec.level is None:
         raise ValueError('the request has no hw:l3_pinning')
     return check(host_map, request) or planning.make(host_map, request)
+
+
+def _choose(
+    plan: Plan,
+    rung: Rung,
+    nodes: Sequence[NodeState],
+    affinity: cells.Affinity | None,
+) -> list[NodeState]:
+    """The node of each cell, or nothing if they do not all fit."""
+    if affinity or len(rung.demands) > 1:
+        problem = _problem(plan, _options(plan, rung, nodes), nodes)
+        return [nodes[n] for n in cells.choose(problem, affinity) or ()]
+
+    # Most guests have one cell, which simply takes the cheapest node.
+    [demand], [cell] = rung.demands, plan.request.cells
+    best, least = [], None
+    for node in nodes:
+        if pick := selection.select(plan.units_of[node.id], node.free, demand):
+            left = (node.free ^ pick.owned).bit_count()
+            cost = pick.price, pick.damage, left
+            if (least is None or cost < least) and node.has_room(
+                cell, mixed=plan.request.mixed
+            ):
+                best, least = [node], cost
+    return best
 
 
 def _options(plan: Plan, rung: Rung, nodes: Sequence[NodeState]) -> list[_Row]:
@@ -160,8 +184,7 @@ def _problem(
                 [
                     position
                     for position, node in enumerate(nodes)
-                    if node.page_size_for(cell) is None
-                    or (mixed and not node.has_shared_room(cell))
+                    if not node.has_room(cell, mixed=mixed)
                 ]
             )
         row = whole_row

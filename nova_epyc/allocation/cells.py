@@ -66,9 +66,6 @@ class _Choice(NamedTuple):
 def choose(problem: Problem, affinity: Affinity | None) -> list[int] | None:
     """Each cell's position in ``node_ids``, or None if there is no fit."""
     row, count = problem.options[0], len(problem.options)
-    if affinity is None and count == 1:
-        found = [(option, n) for n, option in enumerate(row) if option]
-        return [min(found)[1]] if found else None
     if (
         affinity is None
         and count == len(row)

@@ -63,6 +63,12 @@ class NodeState(NamedTuple):
                 return size
         return None
 
+    def has_room(self, cell: request_.Cell, *, mixed: bool) -> bool:
+        """Whether it has all that a cell needs but for dedicated CPUs."""
+        return self.page_size_for(cell) is not None and (
+            not mixed or self.has_shared_room(cell)
+        )
+
     def has_shared_room(self, cell: request_.Cell) -> bool:
         """Whether a cell of a ``mixed`` guest is within Nova's limits."""
         floating = (cell.vcpus & ~cell.pinned).bit_count()
