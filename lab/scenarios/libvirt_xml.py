@@ -80,7 +80,14 @@ class _Judge:
             self.changes['memory bound to node 0'] += 1
             for binding in bindings:
                 binding.set('nodeset', '0')
-        for path in ('launchSecurity', 'devices/hostdev', 'devices/interface'):
+        # The loader is Nova's. Debian 12 has no stateless firmware, and its
+        # libvirt refuses the secure flag when it picks the firmware itself.
+        for path in (
+            'os/loader',
+            'launchSecurity',
+            'devices/hostdev',
+            'devices/interface',
+        ):
             if domain.find(path) is not None:
                 etree.strip_elements(domain, path.rpartition('/')[2])
                 self.changes[f'{path} removed'] += 1
