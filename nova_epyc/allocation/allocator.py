@@ -92,15 +92,21 @@ def fit(
             f'{len(nodes)}',
         )
 
-    refusal = None
+    refusal = by_cpus = None
     for rung in plan.rungs:
-        if chosen := _choose(plan, rung, nodes, affinity):
+        if affinity or len(request.cells) > 1:
+            by_cpus = _options(plan, rung, nodes)
+            positions = cells.choose(_problem(plan, by_cpus, nodes), affinity)
+            chosen = [nodes[n] for n in positions or ()]
+        else:
+            chosen = _cheapest(plan, rung, nodes)
+        if chosen:
             answer = _place(plan, rung, chosen)
             if isinstance(answer, Refusal):
                 refusal = answer
             else:
                 return _check_apic_ids(host_map, request, answer) or answer
-    by_cpus = _options(plan, rung, nodes)
+    by_cpus = by_cpus or _options(plan, rung, nodes)
     fits = [[option is not None for option in row] for row in by_cpus]
     return (
         refusal
@@ -121,18 +127,10 @@ def _plan(host_map: hostmap.HostMap, request: Request) -> Plan | Refusal:
     return check(host_map, request) or planning.make(host_map, request)
 
 
-def _choose(
-    plan: Plan,
-    rung: Rung,
-    nodes: Sequence[NodeState],
-    affinity: cells.Affinity | None,
+def _cheapest(
+    plan: Plan, rung: Rung, nodes: Sequence[NodeState]
 ) -> list[NodeState]:
-    """The node of each cell, or nothing if they do not all fit."""
-    if affinity or len(rung.demands) > 1:
-        problem = _problem(plan, _options(plan, rung, nodes), nodes)
-        return [nodes[n] for n in cells.choose(problem, affinity) or ()]
-
-    # Most guests have one cell, which simply takes the cheapest node.
+    """The best node, if any, for a guest of one cell: it needs no search."""
     [demand], [cell] = rung.demands, plan.request.cells
     best, least = [], None
     for node in nodes:
