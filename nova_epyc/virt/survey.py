@@ -40,6 +40,7 @@ def survey(
         dedicated=bool(CONF.compute.cpu_dedicated_set),
         max_die_cores=CONF.epyc.max_die_cores,
         pack_unmarked=CONF.epyc.pack_unmarked_guests,
+        pack_nodes=CONF.compute.packing_host_numa_cells_allocation_strategy,
         machine_type=utils.get_default_machine_type(arch) or '',
         cpu_models=cpu_model.offered(
             host_cpu, host.generation if host else None

@@ -13,6 +13,9 @@ from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import model
 from nova_epyc.core.topology.cpuset import Mask
 
+#: A build or a move that no host has claimed after so many seconds is lost.
+LOST_AFTER_SECONDS = 3600
+
 
 @dataclasses.dataclass(frozen=True)
 class AssignedCell:

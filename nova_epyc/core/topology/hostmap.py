@@ -49,6 +49,8 @@ class HostMap:
     cpu_models: tuple[str, ...] | None = None
     #: Those that the host's release of nova-epyc has.
     features: frozenset[str] = frozenset(Feature)
+    #: ``[compute] packing_host_numa_cells_allocation_strategy``.
+    pack_nodes: bool = False
 
     @property
     def offers_l3(self) -> bool:
@@ -64,6 +66,7 @@ def encode(host_map: HostMap) -> str:
         'machine_type': host_map.machine_type,
         'cpu_models': host_map.cpu_models,
         'features': sorted(host_map.features),
+        'pack_nodes': host_map.pack_nodes,
     }
     packed = zlib.compress(json.dumps(body, separators=(',', ':')).encode(), 9)
     return json.dumps(
@@ -97,6 +100,8 @@ def decode(text: str) -> HostMap:
             machine_type=str(body['machine_type']),
             cpu_models=None if models is None else tuple(map(str, models)),
             features=frozenset(map(str, body.get('features', ()))),
+            # A release that does not publish it always packs.
+            pack_nodes=bool(body.get('pack_nodes', True)),
         )
     except (
         ArithmeticError,
