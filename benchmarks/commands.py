@@ -64,7 +64,7 @@ def _empty(part: str, nps: str) -> estate.Compute:
 def _used(
     host: estate.Compute, asks: list[admission.Ask], chance: random.Random
 ) -> estate.Compute:
-    """The host once so many guests have come, and three in ten have gone."""
+    """Return a host after guests have come, and three in ten have gone."""
     ledger, arrived, guests = host.ledger, [], []
     for ask in chance.choices(asks, k=chance.randint(20, 120)):
         if isinstance(got := ledger.fit(ask.request), Assignment):
@@ -103,7 +103,7 @@ def cloud() -> estate.Estate:
 
 
 def measure(argv: list[str]) -> tuple[float, int]:
-    """The CPU seconds and the peak MiB of one run."""
+    """Return the CPU seconds and the peak MiB of one run."""
     with subprocess.Popen(
         [sys.executable, '-c', _MAIN, *argv], stdout=subprocess.DEVNULL
     ) as process:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What ``defragment`` wins back in fleets that stock Nova filled."""
+"""Measures what ``defragment`` wins back in fleets that stock Nova filled."""
 
 from collections.abc import Sequence
 import dataclasses
@@ -35,7 +35,7 @@ _CCD = 'vcpus=16,hw:cpu_policy=dedicated,hw:l3_pinning=ccd'
 def _filled(
     idle: estate.Compute, load: int, chance: random.Random
 ) -> list[estate.Guest]:
-    """A host's plain guests, once half of the first have been replaced."""
+    """Fill a host with plain guests, then replace half of them."""
     host = fleet.SimulatedHost(idle)
     view = nova_view.HostView(host)
     flavors, weights = zip(
@@ -75,7 +75,7 @@ def _shuffled(
     name: str,
     chance: random.Random,
 ) -> estate.Compute:
-    """The host with each node's cores renumbered, so no two are alike."""
+    """Renumber each node's cores, so that no two hosts are alike."""
     layout, ledger = idle.host_map.host, idle.ledger
     assert layout
     renamed: dict[int, int] = {}
@@ -137,7 +137,7 @@ def _gains(fleets: dict[int, _Fleet]) -> report.Table:
     for load, made in fleets.items():
         cloud = made.of(HOSTS)
         for percent in PERCENTS:
-            goal = goals.Goal(defragment.guests(cloud) * percent // 100)
+            goal = goals.Goal(defragment.count_guests(cloud) * percent // 100)
             steps, _, after = defragment.plan(cloud, goal)
             table.add(
                 f'{load}%',
@@ -150,7 +150,7 @@ def _gains(fleets: dict[int, _Fleet]) -> report.Table:
 
 
 def _measure(argv: list[str]) -> tuple[float, int]:
-    """The median CPU seconds of three runs, and their peak MiB."""
+    """Return the median CPU seconds of three runs, and their peak MiB."""
     runs = [commands.measure(argv) for _ in range(3)]
     seconds, peaks = zip(*runs, strict=True)
     return statistics.median(seconds), max(peaks)

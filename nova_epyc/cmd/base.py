@@ -26,10 +26,10 @@ _TEXT = 'text'
 
 
 class Report(NamedTuple):
-    #: For people. It may change between releases; the rows do not.
+    #: The output for people. It may change between releases; the rows do not.
     text: str
     rows: Sequence[Row]
-    #: 1 for a finding, or for a guest that does not fit.
+    #: The exit status: 1 for a finding, or for a guest that does not fit.
     status: int = 0
 
 
@@ -41,7 +41,7 @@ class Command(command.Command):
         return self.EPILOG
 
     def progress(self, items: Sequence[T], what: str = 'hosts') -> Iterator[T]:
-        """The items, counted off on a terminal."""
+        """Yield the items, and show a count of them on a terminal."""
         stream = self.app.stderr
         if not stream.isatty():
             yield from items
@@ -61,13 +61,13 @@ class TextFormatter(table.TableFormatter):
     """Prints ``-f text`` when it comes with columns to show or sort by."""
 
     def add_argument_group(self, parser: argparse.ArgumentParser) -> None:
-        """``-f table`` has added the options already."""
+        """Add no options, because the table formatter has added them."""
 
 
 class Lister(Command, lister.Lister):
     """Adds a text form, as the default, to cliff's formats."""
 
-    #: The keys of a row, for when there is no row to show them.
+    #: The column names, for a report that has no rows.
     COLUMNS: Sequence[str] = ()
 
     formatter_namespace = 'nova_epyc.formatters'
@@ -95,7 +95,7 @@ class Lister(Command, lister.Lister):
         try:
             super().run(parsed_args)
         except ValueError as error:
-            # So cliff reports an unknown column.
+            # cliff raises ValueError for an unknown column.
             raise errors.InputError(str(error)) from None
         return self._report.status
 
@@ -118,7 +118,7 @@ def _flat(value: Any) -> Any:
 
 
 def columns(rows: Sequence[Sequence[object]]) -> str:
-    """Aligned text. A column with a number in it is set to the right."""
+    """Return rows as aligned text. Columns with numbers align right."""
     text = prettytable.PrettyTable(header=False, border=False)
     text.left_padding_width, text.right_padding_width = 0, 2
     for number, column in enumerate(zip(*rows, strict=True)):
@@ -132,7 +132,7 @@ def columns(rows: Sequence[Sequence[object]]) -> str:
 
 @contextlib.contextmanager
 def about(source: str) -> Iterator[None]:
-    """Name the file in any error that it causes."""
+    """Put the name of a file or option before any error from the block."""
     try:
         yield
     except errors.Error as error:
@@ -166,7 +166,7 @@ def write_file(path: str, text: str, mode: int) -> None:
 
 
 def number(least: int, most: int = 1 << 20) -> Callable[[str], int]:
-    """An argument type."""
+    """Return an argparse type for an integer from ``least`` to ``most``."""
 
     def convert(text: str) -> int:
         if not (
@@ -181,7 +181,7 @@ def number(least: int, most: int = 1 << 20) -> Callable[[str], int]:
 
 
 def decimal(least: float, most: float) -> Callable[[str], float]:
-    """An argument type."""
+    """Return an argparse type for a float from ``least`` to ``most``."""
 
     def convert(text: str) -> float:
         with contextlib.suppress(ValueError):

@@ -14,7 +14,7 @@ from nova_epyc.toolkit.cloud import admission
 from nova_epyc.toolkit.cloud import estate
 from nova_epyc.toolkit.moving import defragment
 from nova_epyc.toolkit.moving import goals
-from nova_epyc.toolkit.moving.sketch import Sketch
+from nova_epyc.toolkit.moving.planned import PlannedCloud
 
 
 class Defragment(moving.PlanCommand):
@@ -25,7 +25,7 @@ class Defragment(moving.PlanCommand):
         '--flavor, or if --apply has to stop.'
     )
 
-    #: The cloud as this run first saw it.
+    #: The cloud's figures before the first move of this run.
     _before: defragment.Figures | None = None
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -49,14 +49,14 @@ class Defragment(moving.PlanCommand):
         )
         super().add_arguments(parser)
 
-    def draft(
+    def make_plan(
         self,
         args: argparse.Namespace,
         cloud: estate.Estate,
         moved: int,
-        spared: Collection[str],
-    ) -> moving.Draft:
-        goal = _goal(args, cloud, moved, spared)
+        excluded: Collection[str],
+    ) -> moving.PlanResult:
+        goal = _goal(args, cloud, moved, excluded)
         avoided = moving.host_names(cloud, args.avoid)
         proposal = defragment.plan(cloud, goal, avoided)
         steps, before, after = proposal
@@ -76,13 +76,13 @@ class Defragment(moving.PlanCommand):
                 f'{_result(goal, other.after)}.'
             )
         complete = not goal.ask or goal.is_met(after.room)
-        return moving.Draft(steps, '\n'.join(lines), complete)
+        return moving.PlanResult(steps, '\n'.join(lines), complete)
 
     def outcome(
         self, args: argparse.Namespace, cloud: estate.Estate
     ) -> tuple[str, bool]:
         goal = _goal(args, cloud, 0, ())
-        now = defragment.figures(Sketch.of(cloud.hosts), goal)
+        now = defragment.figures(PlannedCloud.of(cloud.hosts), goal)
         text = _compare(goal, self._before or now, now)
         return text, not goal.ask or goal.is_met(now.room)
 
@@ -91,7 +91,7 @@ def _goal(
     args: argparse.Namespace,
     cloud: estate.Estate,
     moved: int,
-    spared: Collection[str],
+    excluded: Collection[str],
 ) -> goals.Goal:
     ask = None
     budget: int | None = defragment.default_budget(cloud)
@@ -104,7 +104,7 @@ def _goal(
     if args.max_moves is not None:
         budget = args.max_moves
     left = None if budget is None else max(budget - moved, 0)
-    return goals.Goal(left, ask, args.count or 1, args.allow_cold, spared)
+    return goals.Goal(left, ask, args.count or 1, args.allow_cold, excluded)
 
 
 def _compare(

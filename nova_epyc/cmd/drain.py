@@ -10,8 +10,8 @@ from nova_epyc.cmd import moving
 from nova_epyc.core import words
 from nova_epyc.toolkit.cloud import estate
 from nova_epyc.toolkit.moving import drain
-from nova_epyc.toolkit.moving.sketch import Method
-from nova_epyc.toolkit.moving.sketch import Step
+from nova_epyc.toolkit.moving.planned import Method
+from nova_epyc.toolkit.moving.planned import Step
 
 
 class Drain(moving.PlanCommand):
@@ -28,25 +28,25 @@ class Drain(moving.PlanCommand):
         )
         super().add_arguments(parser)
 
-    def draft(
+    def make_plan(
         self,
         args: argparse.Namespace,
         cloud: estate.Estate,
         moved: int,
-        spared: Collection[str],
-    ) -> moving.Draft:
+        excluded: Collection[str],
+    ) -> moving.PlanResult:
         sources = moving.host_names(cloud, args.hosts)
         steps = drain.plan(
             cloud,
             sources,
             moving.host_names(cloud, args.avoid),
             cold=args.allow_cold or not (args.apply or args.export),
-            spared=spared,
+            excluded=excluded,
             progress=lambda guests: self.progress(guests, 'guests'),
         )
         clouds.warn_of_caveats(cloud, [step.guest.flavor for step in steps])
         if not steps:
-            return moving.Draft([], _are_empty(sources), True)
+            return moving.PlanResult([], _are_empty(sources), True)
         methods = collections.Counter(step.method for step in steps)
         stuck = methods[Method.NONE]
         summary = (
@@ -54,7 +54,7 @@ class Drain(moving.PlanCommand):
             f'only cold, and {stuck} not at all.'
         )
         lines = [summary, *_alignment(cloud, steps)]
-        return moving.Draft(steps, '\n'.join(lines), not stuck)
+        return moving.PlanResult(steps, '\n'.join(lines), not stuck)
 
     def outcome(
         self, args: argparse.Namespace, cloud: estate.Estate
@@ -78,7 +78,7 @@ def _alignment(cloud: estate.Estate, steps: Sequence[Step]) -> list[str]:
             f'{words.count(losses, "guest")} may end up worse aligned.'
         )
     unknown = {
-        s.destination for s in steps if s.landing and not s.landing.foretold
+        s.destination for s in steps if s.claim and not s.claim.pins_known
     }
     if lacking := [
         host.name

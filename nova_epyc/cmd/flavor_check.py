@@ -18,8 +18,9 @@ from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.topology import model
 from nova_epyc.toolkit.advice import assumptions
+from nova_epyc.toolkit.advice import flavor_advice
 from nova_epyc.toolkit.advice import flavor_review
-from nova_epyc.toolkit.advice import guest_needs
+from nova_epyc.toolkit.advice import preparation
 from nova_epyc.toolkit.advice.trial import Trial
 from nova_epyc.toolkit.catalogue import entries
 from nova_epyc.toolkit.cloud import estate
@@ -56,7 +57,7 @@ class FlavorCheck(base.Lister):
         flavors.add_image(parser)
         parser.add_argument(
             '--windows',
-            choices=list(guest_needs.WINDOWS),
+            choices=list(flavor_advice.WINDOWS),
             help='warn of more sockets than this edition can use (default: '
             'pro, for an image with os_type=windows)',
         )
@@ -68,26 +69,26 @@ class FlavorCheck(base.Lister):
         sources = [each for each in args.sources if each not in more]
         image = flavors.image(args)
         catalogue = _usable(flavors.catalogue([args.flavor, *more]), image)
-        windows = guest_needs.windows_of(image, args.windows)
+        windows = flavor_advice.windows_edition(image, args.windows)
         fleets = _Fleets(sources or _FLEET, args)
 
         rows = []
-        named = list(zip(_names(catalogue), catalogue, strict=True))
+        named = list(zip(_unique_names(catalogue), catalogue, strict=True))
         for name, entry in self.progress(named, 'flavors'):
             blank: dict[str, Any] = dict.fromkeys(self.COLUMNS)
             blank |= {key: [] for key in _LISTS}
             blank |= {'flavor': name, 'fits': False, 'guests': 0}
-            if isinstance(entry, entries.Unreadable):
+            if isinstance(entry, entries.BadFlavor):
                 fault = {'code': 'bad-flavor', 'reason': entry.reason}
                 rows.append(blank | fault)
                 continue
             request = entry.request(image)
             fleet = fleets.prepared_for(request)
-            roomier = fleets.prepared_for(request, more_memory=True)
+            with_more_memory = fleets.prepared_for(request, more_memory=True)
             for source, host in fleet.items():
                 trial = Trial(entry, image, host)
                 review = flavor_review.review(trial, fleet, windows)
-                most = FitCounter(request).count(roomier[source])
+                most = FitCounter(request).count(with_more_memory[source])
                 own = {
                     'host': source,
                     'memory_bound': most > review.guests > 0,
@@ -102,7 +103,7 @@ class FlavorCheck(base.Lister):
 
 
 class _Fleets:
-    """The hosts, set up for each flavor as if it were their only one."""
+    """Sets up the hosts for each flavor, as if it were their only one."""
 
     def __init__(
         self, sources: Sequence[str], args: argparse.Namespace
@@ -149,11 +150,14 @@ class _Fleets:
 def _usable(
     catalogue: Sequence[entries.Entry], image: estate.Image
 ) -> list[entries.Entry]:
-    """:raises InputError: if that leaves no flavor to review."""
+    """Check each flavor against the image, and return all the entries.
+
+    :raises InputError: if every flavor is bad.
+    """
     checked = [entries.checked(each, image) for each in catalogue]
     names = collections.defaultdict(list)
     for each in checked:
-        if not isinstance(each, entries.Unreadable):
+        if not isinstance(each, entries.BadFlavor):
             return checked
         names[each.reason].append(each.name)
     raise errors.InputError(
@@ -161,8 +165,8 @@ def _usable(
     )
 
 
-def _names(catalogue: Sequence[entries.Entry]) -> Iterator[str]:
-    """Flavors from two clouds may have one name."""
+def _unique_names(catalogue: Sequence[entries.Entry]) -> Iterator[str]:
+    """Yield each flavor's name, numbered if an earlier one has it too."""
     seen: set[str] = set()
     for each in catalogue:
         name, number = each.name, 1
@@ -182,18 +186,18 @@ def _pinning(request: Request) -> str:
 
 
 def _row(trial: Trial, review: flavor_review.Review) -> dict[str, Any]:
-    request, nodes = trial.request, trial.host.nodes
+    request = trial.request
     layout = trial.host.host_map.host
     assert layout is not None
-    huge_kib = sum(p.total * p.size_kib for n in nodes for p in n.pools[1:])
+    memory_gib, huge_gib = preparation.memory_gib(trial.host)
     row = {
         'vcpus': request.vcpus,
         'ram': request.memory_mib,
         'pinning': _pinning(request),
         'advice': list(review.advice),
         'assumed': [*assumptions.of_host(layout), *review.assumed],
-        'host_memory_gib': round(sum(n.memory_mib for n in nodes) / 1024),
-        'host_huge_pages_gib': huge_kib >> 20,
+        'host_memory_gib': round(memory_gib),
+        'host_huge_pages_gib': int(huge_gib),
     }
     if isinstance(review.outcome, Refusal):
         refusal = review.outcome

@@ -15,18 +15,24 @@ _LEGEND = (
 )
 
 
-def text(rows: Sequence[Row], of_hosts: Mapping[str, Sequence[str]]) -> str:
-    """:param of_hosts: Every host, and what is assumed of it."""
+def text(rows: Sequence[Row], assumptions: Mapping[str, Sequence[str]]) -> str:
+    """Format the rows of ``flavor check`` for people.
+
+    :param assumptions: What is assumed of each host, by its name.
+    """
     by_flavor = collections.defaultdict(list)
     for row in rows:
         by_flavor[row['flavor']].append(row)
     if len(by_flavor) == 1:
-        parts = [_of_one_flavor(rows)]
+        parts = [_single_flavor_table(rows)]
     else:
-        parts = [_of_catalogue(by_flavor, list(of_hosts)), _wrap(_LEGEND)]
+        parts = [
+            _catalogue_table(by_flavor, list(assumptions)),
+            _wrap(_LEGEND),
+        ]
     if any(row['memory_bound'] for row in rows):
         parts[-1] += '\n* The host would hold more guests with more memory.'
-    parts += [_set_up(rows, of_hosts), _notes(by_flavor, of_hosts)]
+    parts += [_host_notes(rows, assumptions), _notes(by_flavor, assumptions)]
     shown = '\n\n'.join(filter(None, parts))
     return ''.join(c if c.isprintable() or c == '\n' else ' ' for c in shown)
 
@@ -42,7 +48,7 @@ def _wrap(line: str, first: str = '', rest: str = '') -> str:
     )
 
 
-def _of_one_flavor(rows: Sequence[Row]) -> str:
+def _single_flavor_table(rows: Sequence[Row]) -> str:
     keys = ['host', 'used', 'fenced', 'cells', 'guests', 'shape']
     table: list[list[object]] = [[*keys, 'live-migrates to']]
     for row in rows:
@@ -52,7 +58,7 @@ def _of_one_flavor(rows: Sequence[Row]) -> str:
     return base.columns(table)
 
 
-def _of_catalogue(
+def _catalogue_table(
     by_flavor: Mapping[str, Sequence[Row]], hosts: Sequence[str]
 ) -> str:
     table: list[list[object]] = [['flavor', 'vCPUs', 'MiB', 'pinning', *hosts]]
@@ -77,9 +83,11 @@ def _guests(row: Row) -> str:
     return f'{_count(row)} ({", ".join(more)})' if more else str(_count(row))
 
 
-def _set_up(rows: Sequence[Row], of_hosts: Mapping[str, Sequence[str]]) -> str:
-    said = collections.defaultdict(list)
-    for host, assumed in of_hosts.items():
+def _host_notes(
+    rows: Sequence[Row], assumptions: Mapping[str, Sequence[str]]
+) -> str:
+    hosts_by_note = collections.defaultdict(list)
+    for host, assumed in assumptions.items():
         own = [row for row in rows if row['host'] == host]
         memory = f'{own[0]["host_memory_gib"]} GiB of memory'
         if huge := {row['host_huge_pages_gib'] for row in own} - {0}:
@@ -87,27 +95,27 @@ def _set_up(rows: Sequence[Row], of_hosts: Mapping[str, Sequence[str]]) -> str:
             if not all(row['host_huge_pages_gib'] for row in own):
                 memory += ' for a flavor that uses them'
         for each in f'counted with {memory} (see --memory)', *assumed:
-            said[each].append(host)
+            hosts_by_note[each].append(host)
     return '\n'.join(
         _wrap(
-            f'{"All hosts" if len(who) == len(of_hosts) else ", ".join(who)}: '
-            f'{each}',
+            ('All hosts' if len(who) == len(assumptions) else ', '.join(who))
+            + f': {each}',
             rest='  ',
         )
-        for each, who in said.items()
+        for each, who in hosts_by_note.items()
     )
 
 
 def _notes(
     by_flavor: Mapping[str, Sequence[Row]],
-    of_hosts: Mapping[str, Sequence[str]],
+    assumptions: Mapping[str, Sequence[str]],
 ) -> str:
-    """Each note stands under the flavors and hosts that it is true of."""
+    """Format each note once, under the flavors and hosts it applies to."""
     where: dict[str, dict[str, list[str]]] = collections.defaultdict(dict)
     for name, rows in by_flavor.items():
         for row in rows:
-            for note in _said(row, rows):
-                if note not in of_hosts.get(row['host'], ()):
+            for note in _row_notes(row, rows):
+                if note not in assumptions.get(row['host'], ()):
                     where[note].setdefault(name, []).append(row['host'])
     notes = collections.defaultdict(list)
     for note, hosts in where.items():
@@ -122,7 +130,7 @@ def _notes(
     )
 
 
-def _said(row: Row, same_flavor: Sequence[Row]) -> Iterator[str]:
+def _row_notes(row: Row, same_flavor: Sequence[Row]) -> Iterator[str]:
     if not row['fits']:
         yield (
             f'does not fit: it {row["reason"]}'
@@ -131,7 +139,7 @@ def _said(row: Row, same_flavor: Sequence[Row]) -> Iterator[str]:
         )
     yield from row['advice']
     yield from row['assumed']
-    # The table and the notes above may have said all that there is.
+    # The table and the notes above may have hosts_by_note all that there is.
     if row['ccxs'] and not any('live-migrate' in a for a in row['advice']):
         fitting = tuple(f'{r["host"]}: ' for r in same_flavor if r['fits'])
         for obstacle in row['obstacles']:
@@ -142,7 +150,10 @@ def _said(row: Row, same_flavor: Sequence[Row]) -> Iterator[str]:
 def _heading(
     hosts: Mapping[str, Sequence[str]], by_flavor: Mapping[str, Sequence[Row]]
 ) -> str:
-    """:param hosts: By flavor, the hosts that a note is true of."""
+    """Name the flavors and hosts that a note applies to.
+
+    :param hosts: By flavor, the hosts that the note applies to.
+    """
     names = collections.defaultdict(list)
     for name, some in hosts.items():
         everywhere = len(some) == len(by_flavor[name])
@@ -150,13 +161,13 @@ def _heading(
     if len(by_flavor) == 1:
         return f'On {next(iter(names)) or "every host"}'
     return '; '.join(
-        _some(who, list(by_flavor)) + (f' on {on}' if on else '')
+        _flavor_list(who, list(by_flavor)) + (f' on {on}' if on else '')
         for on, who in names.items()
     )
 
 
-def _some(names: Sequence[str], every: Sequence[str]) -> str:
-    """Some flavors, or the others if those are far fewer."""
+def _flavor_list(names: Sequence[str], every: Sequence[str]) -> str:
+    """List some flavors by name, or as exceptions if that is far shorter."""
     others = [name for name in every if name not in names]
     if not others:
         return 'All flavors'

@@ -9,10 +9,11 @@ import os
 import re
 
 from nova_epyc import errors
+from nova_epyc.cmd import arguments
 from nova_epyc.cmd import base
 from nova_epyc.toolkit.catalogue import entries
+from nova_epyc.toolkit.catalogue import fields
 from nova_epyc.toolkit.catalogue import keys
-from nova_epyc.toolkit.catalogue import typed
 from nova_epyc.toolkit.cloud import estate
 from nova_epyc.toolkit.readers import pasted
 from nova_epyc.toolkit.readers import sources
@@ -29,12 +30,11 @@ _HEAD = 1 << 16
 
 
 def add_image(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    arguments.add_repeated(
+        parser,
         '--image-property',
-        action='append',
-        default=[],
+        "of the guest's image, such as hw_cpu_policy",
         metavar='KEY=VALUE',
-        help="of the guest's image, such as hw_cpu_policy; can be repeated",
     )
 
 
@@ -44,8 +44,8 @@ def image(args: argparse.Namespace) -> estate.Image:
 
 
 def find(text: str, cloud: estate.Estate) -> estate.Flavor:
-    """One of the cloud's flavors, or else a new one."""
-    return _only(text, find_all(text, cloud))
+    """Return the cloud's flavor of that name or id, or parse a new one."""
+    return _require_one(text, find_all(text, cloud))
 
 
 def find_all(text: str, cloud: estate.Estate) -> list[estate.Flavor]:
@@ -60,48 +60,58 @@ def find_all(text: str, cloud: estate.Estate) -> list[estate.Flavor]:
     ]
 
 
-def parse(text: str, *, counted: bool = False) -> typed.Given:
-    """:param counted: Whether ``count=N`` means anything."""
+def parse(text: str, *, counted: bool = False) -> fields.CountedFlavor:
+    """Parse an argument that holds one flavor.
+
+    :param counted: Whether to accept ``count=N``.
+    """
     found = parse_all(text, counted=counted)
-    _only(text, [given.flavor for given in found])
+    _require_one(text, [given.flavor for given in found])
     return found[0]
 
 
-def parse_all(text: str, *, counted: bool = False) -> list[typed.Given]:
-    """For a command that needs every flavor of an argument to be sound."""
+def parse_all(
+    text: str, *, counted: bool = False
+) -> list[fields.CountedFlavor]:
+    """Parse every flavor of an argument, and raise if any is bad."""
     if _is_file(text):
-        found = [typed.Given(_sound(text, each)) for each in _read(text)]
+        found = [
+            fields.CountedFlavor(_require_valid(text, each))
+            for each in _read(text)
+        ]
     else:
-        found = [_typed(text, counted)]
+        found = [_from_argument(text, counted)]
     for flavor, _ in found:
-        for doubt in keys.doubts(flavor.extra_specs):
-            LOG.warning('Flavor %s: %s', flavor.name, doubt)
+        for warning in keys.warnings(flavor.extra_specs):
+            LOG.warning('Flavor %s: %s', flavor.name, warning)
     return found
 
 
 def catalogue(texts: Sequence[str]) -> list[entries.Entry]:
-    """Every flavor of some arguments, sound or not, and each only once."""
+    """Return each flavor of the arguments once, including bad ones."""
     return list(dict.fromkeys(e for text in texts for e in _entries(text)))
 
 
 def _entries(text: str) -> list[entries.Entry]:
     try:
-        found = _read(text) if _is_file(text) else [_typed(text).flavor]
+        found = (
+            _read(text) if _is_file(text) else [_from_argument(text).flavor]
+        )
     except errors.Error as error:
         name, _, reason = str(error).partition(': ')
         given = re.search(r'(?:^|,) *name=([^,]+)', text)
-        return [entries.Unreadable(given[1] if given else name, reason)]
+        return [entries.BadFlavor(given[1] if given else name, reason)]
     source = 'standard input' if text == '-' else text
     return [
         each._replace(name=f'{each.name} of {source}')
-        if isinstance(each, entries.Unreadable) and each.nameless
+        if isinstance(each, entries.BadFlavor) and each.nameless
         else each
         for each in found
     ]
 
 
 def is_flavor(text: str) -> bool:
-    """Whether an argument is a flavor, where it could also be a host."""
+    """Return whether an argument holds flavors, and not a host."""
     if not os.path.isfile(text):
         # A pipe can be read only once, so it is taken for a host.
         return bool(re.search(r'(^|,) *vcpus *=', text))
@@ -129,21 +139,21 @@ def _read(path: str) -> list[entries.Entry]:
     return list(dict.fromkeys(found))
 
 
-def _typed(text: str, counted: bool = False) -> typed.Given:
+def _from_argument(text: str, counted: bool = False) -> fields.CountedFlavor:
     with base.about(f'flavor {text[:40]!r}'):
         if '=' not in text:
             raise errors.InputError(f'no such file; give {HELP}')
-        return typed.read(text, counted=counted)
+        return fields.from_argument(text, counted=counted)
 
 
-def _sound(path: str, entry: entries.Entry) -> estate.Flavor:
-    if isinstance(entry, entries.Unreadable):
+def _require_valid(path: str, entry: entries.Entry) -> estate.Flavor:
+    if isinstance(entry, entries.BadFlavor):
         with base.about(path):
             raise errors.InputError(f'{entry.name}: {entry.reason}')
     return entry
 
 
-def _only(text: str, found: Sequence[estate.Flavor]) -> estate.Flavor:
+def _require_one(text: str, found: Sequence[estate.Flavor]) -> estate.Flavor:
     if len(found) > 1:
         with base.about(text):
             raise errors.InputError(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import itertools
 
 from nova_epyc import errors
+from nova_epyc.cmd import arguments
 from nova_epyc.cmd import base
 from nova_epyc.cmd import hosts
 from nova_epyc.core import words
@@ -19,26 +20,16 @@ from nova_epyc.toolkit.advice import roles
 from nova_epyc.toolkit.advice.roles import Role
 
 
-def add_taken(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        '--taken',
-        default='',
-        metavar='CPUS',
-        help='CPUs that another program uses, such as DPDK',
-    )
-
-
 class HostAdvise(base.Lister):
     """Suggest a host's nova.conf lines and kernel command line."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         hosts.add_source(parser)
         hosts.add_memory(parser)
-        add_taken(parser)
-        parser.add_argument(
-            '--role',
-            choices=list(map(str, Role)),
-            help='the guests that the host is for (default: pinned, or mixed '
+        arguments.add_taken(parser)
+        arguments.add_role(
+            parser,
+            'the guests that the host is for (default: pinned, or mixed '
             'with --shared-percent)',
         )
         parser.add_argument(
@@ -54,14 +45,14 @@ class HostAdvise(base.Lister):
             help='what the host keeps for itself (default: ccx-per-socket on '
             'a pinned host, core-per-socket on others)',
         )
-        parser.add_argument(
+        arguments.add_repeated(
+            parser,
             '--io-node',
-            action='append',
+            'a node with I/O devices, where the host keeps a core',
+            if_absent='those of the network and NVMe devices, where the '
+            'source is a sysfs that has them',
             type=base.number(0),
             metavar='NODE',
-            help='a node with I/O devices, where the host keeps a core; can '
-            'be repeated (default: those of the network and NVMe devices, '
-            'where the source is a sysfs that has them)',
         )
         parser.add_argument(
             '--no-sev',
@@ -109,7 +100,7 @@ class HostAdvise(base.Lister):
             purpose.role,
             keep=args.keep and reservation.Keep(args.keep),
             taken=base.cpulist('--taken', args.taken),
-            io_nodes=args.io_node or findings.Subject(host, tree).io_nodes,
+            io_nodes=args.io_node or findings.HostFacts(host, tree).io_nodes,
             shared_percent=args.shared_percent or roles.SHARED_PERCENT,
         )
         advice = host_advice.advise(host, cpus, purpose)
@@ -127,7 +118,7 @@ class HostAdvise(base.Lister):
 
 
 def _smt_is_off(host: model.Host) -> bool:
-    """Whether the offline CPUs are just the second thread of each core."""
+    """Return whether the offline CPUs are the second thread of each core."""
     cores = len(host.cores)
     return host.threads_per_core == 1 and host.offline in (
         host.cpus << cores,
@@ -205,7 +196,7 @@ def _guest_notes(
 
 
 def _text(notes: list[str], advice: host_advice.Advice) -> str:
-    """All but the options is comment, so the text is itself a nova.conf."""
+    """Format the advice as a valid nova.conf, with the rest in comments."""
     blocks = [[f'# {note}' for note in notes]]
     for section, options in itertools.groupby(
         advice.nova_conf, lambda option: option.section

@@ -5,8 +5,8 @@ import argparse
 from collections.abc import Sequence
 import logging
 
+from nova_epyc.cmd import arguments
 from nova_epyc.cmd import base
-from nova_epyc.cmd import host_advise
 from nova_epyc.cmd import hosts
 from nova_epyc.core.topology import builder
 from nova_epyc.toolkit.advice import checks
@@ -31,20 +31,18 @@ class HostCheck(base.Lister):
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         hosts.add_source(parser)
-        host_advise.add_taken(parser)
-        parser.add_argument(
-            '--role',
-            choices=list(map(str, roles.Role)),
-            help='the guests that the host is meant for (default: what its '
+        arguments.add_taken(parser)
+        arguments.add_role(
+            parser,
+            'the guests that the host is meant for (default: what its '
             'CPU sets show)',
         )
-        parser.add_argument(
+        arguments.add_repeated(
+            parser,
             '--config-file',
-            action='append',
-            default=[],
+            "nova-compute's configuration",
+            if_absent=f"{', '.join(_CONFIG_FILES)} in the source's /etc/nova",
             metavar='PATH',
-            help="nova-compute's configuration; can be repeated (default: "
-            f"{', '.join(_CONFIG_FILES)} in the source's /etc/nova)",
         )
 
     def report(self, args: argparse.Namespace) -> base.Report:
@@ -56,8 +54,8 @@ class HostCheck(base.Lister):
             host, base.cpulist('--taken', args.taken)
         )
         role = args.role and roles.Role(args.role)
-        subject = findings.Subject(host, tree, conf, taken, role)
-        results = checks.run(subject)
+        facts = findings.HostFacts(host, tree, conf, taken, role)
+        results = checks.run(facts)
 
         table: list[list[str]] = []
         for name, (status, detail, fix) in results.items():
@@ -70,23 +68,23 @@ class HostCheck(base.Lister):
                 'check': name,
                 **result._asdict(),
                 'status': str(result.status),
-                'role': str(subject.role),
+                'role': str(facts.role),
             }
             for name, result in results.items()
         ]
         statuses = [result.status for result in results.values()]
-        summary = f'Checked as a {subject.role} host.'
+        summary = f'Checked as a {facts.role} host.'
         if not (conf or role):
             summary += ' For another kind, give --role or --config-file.'
-        unseen = statuses.count(findings.Status.UNKNOWN)
-        if unseen > len(statuses) / 2:
-            doubt = (
-                f'Most checks ({unseen} of {len(statuses)}) could not be '
+        unknown = statuses.count(findings.Status.UNKNOWN)
+        if unknown > len(statuses) / 2:
+            note = (
+                f'Most checks ({unknown} of {len(statuses)}) could not be '
                 f'made; run this on the host itself, with its nova.conf.'
             )
-            summary += f'\n{doubt}'
+            summary += f'\n{note}'
             if args.formatter != self.formatter_default:
-                LOG.warning(doubt)
+                LOG.warning(note)
         return base.Report(
             f'{base.columns(table)}\n\n{summary}',
             rows,

@@ -17,13 +17,13 @@ from nova_epyc import errors
 
 #: The group of entry points, in pyproject.toml.
 COMMANDS = 'nova_epyc.commands'
-#: The command could not answer. 1 is an answer: a finding, or no fit.
+#: The exit status if a command could not answer. 1 means a finding, or no fit.
 FAILED = 2
 _BROKEN_PIPE = 141
 
 
 class _OneLine(logging.Formatter):
-    """An error is one printable line, whatever its input held."""
+    """Formats an error as one printable line, whatever its input held."""
 
     def format(self, record: logging.LogRecord) -> str:
         error = record.msg

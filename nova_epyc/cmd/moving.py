@@ -8,6 +8,7 @@ import logging
 from typing import Any, NamedTuple
 
 from nova_epyc import errors
+from nova_epyc.cmd import arguments
 from nova_epyc.cmd import base
 from nova_epyc.cmd import clouds
 from nova_epyc.core import words
@@ -16,8 +17,8 @@ from nova_epyc.toolkit.moving import applier
 from nova_epyc.toolkit.moving import compute_api
 from nova_epyc.toolkit.moving import exports
 from nova_epyc.toolkit.moving import mover
-from nova_epyc.toolkit.moving.sketch import Method
-from nova_epyc.toolkit.moving.sketch import Step
+from nova_epyc.toolkit.moving.planned import Method
+from nova_epyc.toolkit.moving.planned import Step
 
 LOG = logging.getLogger(__name__)
 
@@ -36,8 +37,8 @@ COLUMNS = (
 _EXPORTS = {'openstack': exports.script, 'watcher': exports.watcher_actions}
 
 
-class Draft(NamedTuple):
-    """A command's plan, and what it has to say of it."""
+class PlanResult(NamedTuple):
+    """A command's plan, and its summary for the operator."""
 
     steps: Sequence[Step]
     summary: str
@@ -49,31 +50,28 @@ class PlanCommand(base.Lister):
     COLUMNS: Sequence[str] = COLUMNS
 
     @abc.abstractmethod
-    def draft(
+    def make_plan(
         self,
         args: argparse.Namespace,
         cloud: estate.Estate,
         moved: int,
-        spared: Collection[str],
-    ) -> Draft:
-        """:param moved: The moves that this run has made.
+        excluded: Collection[str],
+    ) -> PlanResult:
+        """Plan the moves for a snapshot of the cloud.
 
-        :param spared: The guests that it has failed to move.
+        :param moved: How many moves this run has made.
+        :param excluded: The ids of the guests that this run failed to move.
         """
 
     @abc.abstractmethod
     def outcome(
         self, args: argparse.Namespace, cloud: estate.Estate
     ) -> tuple[str, bool]:
-        """How ``--apply`` has left the cloud, and whether as was asked."""
+        """Describe the cloud after ``--apply``; say if the goal is met."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument(
-            '--avoid',
-            action='append',
-            default=[],
-            metavar='HOST',
-            help='send no guest to this host; can be repeated',
+        arguments.add_repeated(
+            parser, '--avoid', 'send no guest to this host', metavar='HOST'
         )
         group = parser.add_argument_group('making the moves')
         either = group.add_mutually_exclusive_group()
@@ -117,11 +115,11 @@ class PlanCommand(base.Lister):
             raise errors.InputError(
                 '--export takes the place of -f, -c and --sort-column'
             )
-        draft = self.draft(args, clouds.load(self, args), 0, ())
+        result = self.make_plan(args, clouds.load(self, args), 0, ())
         if args.export:
-            return _export(args, draft)
-        rows = [_row(step) for step in draft.steps]
-        return base.Report(_text(draft), rows, int(not draft.complete))
+            return _export(args, result)
+        rows = [_row(step) for step in result.steps]
+        return base.Report(_text(result), rows, int(not result.complete))
 
     def _apply(self, args: argparse.Namespace) -> base.Report:
         if args.snapshot is not None:
@@ -139,9 +137,9 @@ class PlanCommand(base.Lister):
         )
 
         def plan(cloud: estate.Estate) -> list[Step]:
-            draft = self.draft(args, cloud, run.moved, run.failed)
-            self._say(f'{_text(draft)}\n')
-            return _allowed(args, draft)
+            result = self.make_plan(args, cloud, run.moved, run.failed)
+            self._say(f'{_text(result)}\n')
+            return _allowed(args, result)
 
         try:
             text, complete = self.outcome(args, run.run(plan))
@@ -185,30 +183,30 @@ def listed(names: Sequence[str], most: int = 8) -> str:
     return ', '.join(names[:most]) + more
 
 
-def _allowed(args: argparse.Namespace, draft: Draft) -> list[Step]:
-    cold = [step for step in draft.steps if step.method is Method.COLD]
+def _allowed(args: argparse.Namespace, result: PlanResult) -> list[Step]:
+    cold = [step for step in result.steps if step.method is Method.COLD]
     if cold and not args.allow_cold:
         LOG.warning(
             'Leaving out %s; --allow-cold lets guests be restarted',
             words.count(len(cold), 'cold move'),
         )
-        return [step for step in draft.steps if step.method is Method.LIVE]
-    return [step for step in draft.steps if step.destination]
+        return [step for step in result.steps if step.method is Method.LIVE]
+    return [step for step in result.steps if step.destination]
 
 
-def _export(args: argparse.Namespace, draft: Draft) -> base.Report:
-    steps = _allowed(args, draft)
+def _export(args: argparse.Namespace, result: PlanResult) -> base.Report:
+    steps = _allowed(args, result)
     text = _EXPORTS[args.export](steps)
-    LOG.warning('%s', draft.summary)
+    LOG.warning('%s', result.summary)
     if args.export == 'watcher' and len(steps) > 1:
         LOG.warning('%s', exports.WATCHER_ORDER)
-    complete = draft.complete and len(steps) == len(draft.steps)
+    complete = result.complete and len(steps) == len(result.steps)
     return base.Report(text, [], int(not complete))
 
 
 def _row(step: Step) -> dict[str, Any]:
-    before = step.resident.standing
-    after = step.landing and step.landing.standing
+    before = step.planned_guest.alignment
+    after = step.claim and step.claim.alignment
     return {
         'guest': step.guest.id,
         'flavor': step.guest.flavor.name,
@@ -223,12 +221,12 @@ def _row(step: Step) -> dict[str, Any]:
     }
 
 
-def _text(draft: Draft) -> str:
-    if not draft.steps:
-        return draft.summary
+def _text(result: PlanResult) -> str:
+    if not result.steps:
+        return result.summary
     keys = 'guest', 'flavor', 'method', 'source', 'destination'
     lines = [[*keys, 'L3 domains', 'note']]
-    for row in map(_row, draft.steps):
+    for row in map(_row, result.steps):
         spans = row['l3_domains_before']
         if spans and row['destination']:
             spans = f'{spans} -> {row["l3_domains_after"] or "?"}'
@@ -238,4 +236,4 @@ def _text(draft: Draft) -> str:
         )
     if not any(line[-1] for line in lines[1:]):
         lines = [line[:-1] for line in lines]
-    return f'{base.columns(lines)}\n\n{draft.summary}'
+    return f'{base.columns(lines)}\n\n{result.summary}'

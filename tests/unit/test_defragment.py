@@ -5,7 +5,9 @@ The search shares nothing with the planner but the claim, which is what gives
 a guest its pins. It judges pins, groups and free CCDs with sets of its own.
 """
 
+import dataclasses
 import functools
+import itertools
 import os
 import random
 import unittest
@@ -17,7 +19,7 @@ from nova_epyc.toolkit.cloud import estate
 from nova_epyc.toolkit.moving import defragment
 from nova_epyc.toolkit.moving import goals
 from nova_epyc.toolkit.moving import greedy
-from nova_epyc.toolkit.moving.sketch import Sketch
+from nova_epyc.toolkit.moving.planned import PlannedCloud
 from tests.unit import clouds
 
 SEEDS = range(int(os.environ.get('NOVA_EPYC_CLOUDS', 18)))
@@ -48,14 +50,31 @@ def random_cloud(seed):
     return estate.Estate(hosts)
 
 
+@dataclasses.dataclass(frozen=True)
+class Claim:
+    """A guest's assignment. Claims of the same CPUs are equal."""
+
+    owned: int
+    cpus: frozenset
+    assignment: object = dataclasses.field(compare=False)
+    #: The indexes of the CCDs that it runs on.
+    ccds: frozenset = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, assignment):
+        cpus = frozenset(assignment.pins.values())
+        ccds = frozenset(n for n, ccd in enumerate(CCDS) if ccd & cpus)
+        return cls(assignment.owned, cpus, assignment, ccds)
+
+
 class Oracle:
-    """A state has, for each guest in turn, its host and its assignment."""
+    """A state has, for each guest in turn, its host and its claim."""
 
     def __init__(self, cloud):
         self.hosts = {host.name: host for host in cloud.hosts}
         self.guests = [g for host in cloud.hosts for g in host.guests]
         self.start = tuple(
-            (host.name, g.booking())
+            (host.name, Claim.of(g.booking()))
             for host in cloud.hosts
             for g in host.guests
         )
@@ -69,9 +88,10 @@ class Oracle:
 
     def _claim(self, number, name, others):
         ledger = self.hosts[name].ledger.emptied()
-        for held in others:
-            ledger = ledger.take(held[0])
-        return ledger.fit(self.requests[number])
+        for _, held in others:
+            ledger = ledger.take(held.assignment)
+        got = ledger.fit(self.requests[number])
+        return None if isinstance(got, Refusal) else Claim.of(got)
 
     def move(self, state, number, name):
         """The next state, or None if the move is not allowed."""
@@ -87,53 +107,39 @@ class Oracle:
             or not (level or target.host_map.pack_unmarked)
         ):
             return None
-        others = frozenset((state[n][1], state[n][1].owned) for n in there)
-        new = self.claim(number, name, others)
-        if isinstance(new, Refusal) or span(new) > span(old):
+        new = self.claim(number, name, tuple((n, state[n][1]) for n in there))
+        if new is None or len(new.ccds) > len(old.ccds):
             return None
-        if level == 'auto' and cpus(old) in CCDS and cpus(new) not in CCDS:
+        if level == 'auto' and old.cpus in CCDS and new.cpus not in CCDS:
             return None
         return (*state[:number], (name, new), *state[number + 1 :])
 
     def free_ccds(self, state):
-        """Of each host."""
-        return [
-            sum(
-                not any(h == name and cpus(held) & ccd for h, held in state)
-                for ccd in CCDS
-            )
-            for name in self.hosts
-        ]
+        """Return the number of free CCDs on each host."""
+        used = {name: set() for name in self.hosts}
+        for name, held in state:
+            used[name] |= held.ccds
+        return [len(CCDS) - len(ccds) for ccds in used.values()]
 
-    def levels(self, most):
-        """The states that take no move, one move and so on, at the least."""
-        states, seen = [self.start], set()
-        for _ in range(most):
-            yield states
-            later = []
-            for state in states:
-                for number in range(len(self.guests)):
-                    for name in self.hosts:
-                        if new := self.move(state, number, name):
-                            key = tuple((h, held.owned) for h, held in new)
-                            if key not in seen:
-                                seen.add(key)
-                                later.append(new)
-            states = later
-        yield states
-
-
-def cpus(held):
-    return frozenset(held.pins.values())
-
-
-def span(held):
-    return sum(bool(ccd & cpus(held)) for ccd in CCDS)
+    def reachable(self, most):
+        """Yield each state and the fewest moves to it, nearest first."""
+        states, seen = [self.start], {self.start}
+        yield 0, self.start
+        for moves in range(1, most + 1):
+            earlier, states = states, []
+            for state, number, name in itertools.product(
+                earlier, range(len(self.guests)), self.hosts
+            ):
+                new = self.move(state, number, name)
+                if new and new not in seen:
+                    seen.add(new)
+                    states.append(new)
+                    yield moves, new
 
 
 def aligned(state):
     # No guest here is larger than a CCD.
-    return sum(span(held) == 1 for _, held in state)
+    return sum(len(held.ccds) == 1 for _, held in state)
 
 
 class PlanTest(unittest.TestCase):
@@ -146,7 +152,7 @@ class PlanTest(unittest.TestCase):
             state = oracle.move(state, number, step.destination)
             self.assertIsNotNone(state, step)
             self.assertEqual(
-                state[number][1].pins, step.landing.assignment.pins
+                state[number][1].assignment.pins, step.claim.assignment.pins
             )
         return state
 
@@ -164,8 +170,8 @@ class PlanTest(unittest.TestCase):
             fewest = next(
                 (
                     moves
-                    for moves, states in enumerate(oracle.levels(4))
-                    if any(room(state) >= wanted for state in states)
+                    for moves, state in oracle.reachable(4)
+                    if room(state) >= wanted
                 ),
                 None,
             )
@@ -188,9 +194,7 @@ class PlanTest(unittest.TestCase):
                 return sum(oracle.free_ccds(state)), aligned(state)
 
             best = max(
-                worth(state)
-                for states in oracle.levels(budget - 1)
-                for state in states
+                worth(state) for _, state in oracle.reachable(budget - 1)
             )
             with self.subTest(seed=seed):
                 steps, before, after = defragment.plan(
@@ -211,7 +215,7 @@ class PlanTest(unittest.TestCase):
             for ask in None, clouds.ask(8, 'ccd'):
                 with self.subTest(seed=seed):
                     goal = goals.Goal(8, ask, 99)
-                    steps = greedy.plan(Sketch.of(cloud.hosts), goal)
+                    steps = greedy.plan(PlannedCloud.of(cloud.hosts), goal)
                     end = self.played(oracle, steps)
                     before, after = (
                         (sum(oracle.free_ccds(each)), aligned(each))

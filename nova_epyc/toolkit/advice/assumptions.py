@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What an answer about an imagined host takes on trust."""
+"""Lists what a command assumes about a host that it cannot see whole."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import model
 from nova_epyc.toolkit.advice.trial import Trial
 
-_UNSEEN_KEYS = (
+_UNCHECKED_KEYS = (
     'accel:device_profile',
     'aggregate_instance_extra_specs:',
     'capabilities:',
@@ -31,15 +31,19 @@ def of_host(host: model.Host) -> Iterator[str]:
 
 
 def of_flavor(trial: Trial) -> Iterator[str]:
-    """What it asks for that no part number or CPU topology can show."""
+    """Yield a note for each need of a flavor that a topology cannot show."""
     wanted, known = trial.request.needs, trial.host.supply.known
     assert known is not None
     traits = {*wanted.required, *wanted.forbidden, wanted.encryption}
     classes = [name for name, _ in wanted.amounts if name not in known]
-    unseen = [
+    unchecked = [
         *(f'trait {name}' for name in sorted(filter(None, traits - known))),
         *(f'resource {name}' for name in classes),
-        *(k for k in trial.flavor.extra_specs if k.startswith(_UNSEEN_KEYS)),
+        *(
+            k
+            for k in trial.flavor.extra_specs
+            if k.startswith(_UNCHECKED_KEYS)
+        ),
     ]
-    for each in unseen:
+    for each in unchecked:
         yield f'{each} cannot be judged here, so it is assumed to be met'

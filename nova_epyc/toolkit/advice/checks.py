@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Every check of a host. They only read."""
+"""Lists and runs the checks of a host. No check changes anything."""
 
 from collections.abc import Callable, Mapping
 
@@ -10,15 +10,15 @@ from nova_epyc.toolkit.advice import memory_checks
 from nova_epyc.toolkit.advice import novaconf
 
 
-def _driver(subject: findings.Subject) -> findings.Result:
-    if subject.conf is None:
+def _driver(facts: findings.HostFacts) -> findings.Result:
+    if facts.conf is None:
         return findings.NO_CONF
     fix = f'set [DEFAULT] compute_driver = {novaconf.DRIVER}'
-    if not subject.conf.driver:
+    if not facts.conf.driver:
         return findings.unknown(
             'compute_driver', f'give the file that sets it too, or {fix}'
         )
-    if subject.conf.driver != novaconf.DRIVER:
+    if facts.conf.driver != novaconf.DRIVER:
         return findings.warning(
             f'compute_driver is not {novaconf.DRIVER}, so nova-epyc does '
             f'nothing for guests on this host',
@@ -27,8 +27,9 @@ def _driver(subject: findings.Subject) -> findings.Result:
     return findings.ok(novaconf.DRIVER)
 
 
-#: Scripts match these names, so they never change.
-CHECKS: Mapping[str, Callable[[findings.Subject], findings.Result]] = {
+#: The checks by name. Operators' scripts match the names, so they never
+#: change.
+CHECKS: Mapping[str, Callable[[findings.HostFacts], findings.Result]] = {
     'cpu-sets': cpu_checks.cpu_sets,
     'l3-boundaries': cpu_checks.l3_boundaries,
     'kept-cpus': cpu_checks.kept_cpus,
@@ -52,5 +53,5 @@ CHECKS: Mapping[str, Callable[[findings.Subject], findings.Result]] = {
 }
 
 
-def run(subject: findings.Subject) -> dict[str, findings.Result]:
-    return {name: check(subject) for name, check in CHECKS.items()}
+def run(facts: findings.HostFacts) -> dict[str, findings.Result]:
+    return {name: check(facts) for name, check in CHECKS.items()}

@@ -4,14 +4,14 @@
 from nova_epyc.core import words
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology.cpuset import Mask
-from nova_epyc.toolkit.advice import device_nodes
 from nova_epyc.toolkit.advice import novaconf
 from nova_epyc.toolkit.advice import repair
 from nova_epyc.toolkit.advice import reservation
 from nova_epyc.toolkit.advice.findings import NO_CONF
+from nova_epyc.toolkit.advice.findings import HostFacts
 from nova_epyc.toolkit.advice.findings import Result
-from nova_epyc.toolkit.advice.findings import Subject
 from nova_epyc.toolkit.advice.findings import info
+from nova_epyc.toolkit.advice.findings import interrupt_cpus
 from nova_epyc.toolkit.advice.findings import ok
 from nova_epyc.toolkit.advice.findings import unknown
 from nova_epyc.toolkit.advice.findings import warning
@@ -20,41 +20,41 @@ from nova_epyc.toolkit.advice.roles import Role
 _NO_START = 'nova-compute will not start'
 
 
-def _sets(subject: Subject) -> repair.CpuSets:
+def _sets(facts: HostFacts) -> repair.CpuSets:
     return repair.CpuSets(
-        subject.host,
-        subject.dedicated,
-        subject.shared,
-        subject.taken,
-        frozenset(subject.io_nodes),
+        facts.host,
+        facts.dedicated,
+        facts.shared,
+        facts.taken,
+        frozenset(facts.io_nodes),
     )
 
 
-def _absent(subject: Subject) -> Mask:
-    host = subject.host
-    absent = (subject.dedicated | subject.shared) & ~host.cpus
-    if subject.conf and subject.conf.power_management:
+def _absent(facts: HostFacts) -> Mask:
+    host = facts.host
+    absent = (facts.dedicated | facts.shared) & ~host.cpus
+    if facts.conf and facts.conf.power_management:
         # Nova takes dedicated CPUs offline while they are free. Only a sysfs
         # is sure to list them.
-        listed = host.offline if subject.tree or host.offline else absent
-        absent &= ~(subject.dedicated & listed)
+        listed = host.offline if facts.tree or host.offline else absent
+        absent &= ~(facts.dedicated & listed)
     return absent
 
 
-def _advise(subject: Subject) -> str:
+def _advise(facts: HostFacts) -> str:
     return (
-        f'take the CPU sets from `nova-epyc host advise --role {subject.role}`'
+        f'take the CPU sets from `nova-epyc host advise --role {facts.role}`'
     )
 
 
-def _fix(subject: Subject) -> str:
-    """One change that ends every warning about the CPU sets."""
-    old = _sets(subject)
-    new = repair.mend(old, _absent(subject))
+def _fix(facts: HostFacts) -> str:
+    """Describe one change that ends every warning about the CPU sets."""
+    old = _sets(facts)
+    new = repair.repaired(old, _absent(facts))
     if (old.dedicated and not new.dedicated) or (
         old.shared and not new.shared
     ):
-        return _advise(subject)
+        return _advise(facts)
     values = {'cpu_dedicated_set': new.dedicated, 'cpu_shared_set': new.shared}
     fix = 'set [compute] ' + ' and '.join(
         f'{name} = {cpuset.to_text(cpus)}'
@@ -64,7 +64,7 @@ def _fix(subject: Subject) -> str:
     notes = []
     if gained := new.dedicated & ~old.dedicated:
         notes.append(f'CPUs {cpuset.to_text(gained)} become dedicated')
-    if lost := old.dedicated & ~new.dedicated & subject.host.cpus:
+    if lost := old.dedicated & ~new.dedicated & facts.host.cpus:
         notes.append(f'first move any guest off CPUs {cpuset.to_text(lost)}')
     if gained & old.unlisted:
         notes.append('if something else has them, name them in --taken')
@@ -72,7 +72,7 @@ def _fix(subject: Subject) -> str:
 
 
 def _bad_options(conf: novaconf.NovaConf) -> Result | None:
-    """What Nova's driver refuses as it starts, and its older way to pin."""
+    """Warn of CPU options that stop nova-compute, or of vcpu_pin_set."""
     for name, cpus in (
         ('cpu_dedicated_set', conf.dedicated),
         ('cpu_shared_set', conf.shared),
@@ -103,28 +103,28 @@ def _bad_options(conf: novaconf.NovaConf) -> Result | None:
     return None
 
 
-def cpu_sets(subject: Subject) -> Result:
-    if subject.conf is None:
+def cpu_sets(facts: HostFacts) -> Result:
+    if facts.conf is None:
         return NO_CONF
-    if result := _bad_options(subject.conf):
+    if result := _bad_options(facts.conf):
         return result
-    sets, role = _sets(subject), subject.role
+    sets, role = _sets(facts), facts.role
     if (role is Role.SHARED) == bool(sets.dedicated):
         state = 'set' if sets.dedicated else 'not set'
         return warning(
             f'cpu_dedicated_set is {state}, so this is not a {role} host',
-            _advise(subject),
+            _advise(facts),
         )
     if role is Role.MIXED and not sets.shared:
         return warning(
             'cpu_shared_set is not set, so this is not a mixed host',
-            _advise(subject),
+            _advise(facts),
         )
-    absent = _absent(subject)
-    if offline := absent & subject.host.offline:
+    absent = _absent(facts)
+    if offline := absent & facts.host.offline:
         return warning(
             f'{_NO_START}: CPUs {cpuset.to_text(offline)} are offline',
-            f'bring them online, or {_fix(subject)}',
+            f'bring them online, or {_fix(facts)}',
         )
     for cpus, fault in (
         (
@@ -137,13 +137,13 @@ def cpu_sets(subject: Subject) -> Result:
             'guests can run on CPUs {}, whose cores are taken',
         ),
         (
-            cpuset.union(sets.split(subject.host.cores)),
+            cpuset.union(sets.split(facts.host.cores)),
             'the cores of CPUs {} are only partly dedicated',
         ),
     ):
         if cpus:
-            return warning(fault.format(cpuset.to_text(cpus)), _fix(subject))
-    if not (subject.conf.dedicated or subject.conf.shared):
+            return warning(fault.format(cpuset.to_text(cpus)), _fix(facts))
+    if not (facts.conf.dedicated or facts.conf.shared):
         return info(
             'nova.conf names no CPU set, so Nova shares every CPU',
             'if another file has the sets, give it with --config-file too',
@@ -154,15 +154,15 @@ def cpu_sets(subject: Subject) -> Result:
     )
 
 
-def l3_boundaries(subject: Subject) -> Result:
-    host, sets = subject.host, _sets(subject)
+def l3_boundaries(facts: HostFacts) -> Result:
+    host, sets = facts.host, _sets(facts)
     if not host.l3_domains:
         return unknown('any L3 domain')
-    if subject.conf is None:
+    if facts.conf is None:
         return NO_CONF
     if not sets.dedicated:
         return ok('no CPU is dedicated, so no L3 domain is split')
-    if sets.dedicated & ~host.cpus & ~_absent(subject):
+    if sets.dedicated & ~host.cpus & ~_absent(facts):
         return unknown(
             'the L3 domains of CPUs that cpu_power_management took offline',
             'check a capture that was made with all CPUs online',
@@ -174,25 +174,25 @@ def l3_boundaries(subject: Subject) -> Result:
         f'{len(host.ccds) - lost.ccds} of '
         f'{words.count(len(host.ccds), "CCD")}'
     )
-    needless = sets.needless_splits()
-    split = needless or sets.split(domain.cpus for domain in host.l3_domains)
+    avoidable = sets.avoidable_splits()
+    split = avoidable or sets.split(domain.cpus for domain in host.l3_domains)
     if not split:
         return ok(detail)
     exposed = cpuset.to_text(cpuset.union(split) & sets.dedicated)
     detail += f'; dedicated CPUs {exposed} share an L3 with others'
-    return warning(detail, _fix(subject)) if needless else info(detail)
+    return warning(detail, _fix(facts)) if avoidable else info(detail)
 
 
-def kept_cpus(subject: Subject) -> Result:
-    if subject.conf is None:
+def kept_cpus(facts: HostFacts) -> Result:
+    if facts.conf is None:
         return NO_CONF
-    sets = _sets(subject)
-    if places := sets.without_host_core():
+    sets = _sets(facts)
+    if places := sets.places_without_host_core():
         return warning(
-            f'the host keeps no core on {" or ".join(places)}', _fix(subject)
+            f'the host keeps no core on {" or ".join(places)}', _fix(facts)
         )
     # On a pinned host, the shared CPUs are the host's own.
-    kept = sets.for_host if subject.role is Role.PINNED else sets.unlisted
+    kept = sets.for_host if facts.role is Role.PINNED else sets.unlisted
     if not kept:
         return info(
             "the host's own work runs among the shared guests",
@@ -201,7 +201,7 @@ def kept_cpus(subject: Subject) -> Result:
     detail = f'the host keeps CPUs {cpuset.to_text(kept)}'
     bare = [
         node.id
-        for node in subject.host.nodes
+        for node in facts.host.nodes
         if node.cpus & sets.dedicated and not node.cpus & sets.for_host
     ]
     if bare:
@@ -212,15 +212,15 @@ def kept_cpus(subject: Subject) -> Result:
     return ok(detail)
 
 
-def isolation(subject: Subject) -> Result:
-    if subject.kernel_arguments is None:
+def isolation(facts: HostFacts) -> Result:
+    if facts.kernel_arguments is None:
         return unknown('the kernel command line')
-    isolated = subject.isolated
+    isolated = facts.isolated
     if not isolated:
         return ok('no CPU is isolated')
-    if subject.conf is None:
+    if facts.conf is None:
         return NO_CONF
-    if wrong := isolated & subject.shared & ~subject.taken:
+    if wrong := isolated & facts.shared & ~facts.taken:
         return warning(
             f'shared CPUs {cpuset.to_text(wrong)} are isolated, so the kernel '
             f'does not spread guests over them',
@@ -229,19 +229,19 @@ def isolation(subject: Subject) -> Result:
     return ok(f'CPUs {cpuset.to_text(isolated)} are isolated')
 
 
-def interrupts(subject: Subject) -> Result:
-    host, tree = subject.host, subject.tree
+def interrupts(facts: HostFacts) -> Result:
+    host, tree = facts.host, facts.tree
     found = {
         (device, irq): cpus
-        for device in subject.devices
+        for device in facts.devices
         if tree
-        for irq, cpus in device_nodes.interrupts(tree, device).items()
+        for irq, cpus in interrupt_cpus(tree, device).items()
     }
     if not found:
         return unknown("any network device's interrupts")
-    if subject.conf is None:
+    if facts.conf is None:
         return NO_CONF
-    banned = subject.dedicated | subject.taken
+    banned = facts.dedicated | facts.taken
     wrong = []
     for (device, irq), cpus in found.items():
         near = next((n.cpus for n in host.nodes if n.id == device.node), 0)

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What a check looks at, and what it answers."""
+"""The facts that the checks of a host read, and the results they give."""
 
 import contextlib
 import dataclasses
@@ -12,17 +12,19 @@ from nova_epyc import errors
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import model
 from nova_epyc.core.topology.cpuset import Mask
-from nova_epyc.toolkit.advice import device_nodes
 from nova_epyc.toolkit.advice import novaconf
 from nova_epyc.toolkit.advice import roles
 from nova_epyc.toolkit.readers import trees
 
+_PCI = 'sys/bus/pci/devices'
+# Not SATA or USB: EPYC has those on every node, used or not.
+_NETWORK, _NVME = '0x02', '0x0108'
 _ISOLCPUS = re.compile(r'isolcpus=((?:[a-z_]+,)*)(.*)')
 
 
 class Status(enum.StrEnum):
     OK = 'ok'
-    #: A fact to know, with nothing to do.
+    #: Worth knowing, but needs no action.
     INFO = 'info'
     WARNING = 'warning'
     UNKNOWN = 'unknown'
@@ -53,13 +55,53 @@ def unknown(what: str, fix: str = 'run this on the host itself') -> Result:
 NO_CONF = unknown('nova.conf', 'give its path with --config-file')
 
 
+class Device(NamedTuple):
+    address: str
+    #: The device's NUMA node, or None if the firmware does not say.
+    node: int | None
+    nvme: bool
+
+
+def find_devices(tree: trees.Tree) -> list[Device]:
+    found = []
+    for address in tree.names(_PCI):
+        kind = tree.read(f'{_PCI}/{address}/class') or ''
+        node = tree.read(f'{_PCI}/{address}/numa_node') or ''
+        if kind.startswith((_NETWORK, _NVME)):
+            found.append(
+                Device(
+                    address,
+                    int(node) if node.isdecimal() else None,
+                    kind.startswith(_NVME),
+                )
+            )
+    return found
+
+
+def interrupt_cpus(tree: trees.Tree, device: Device) -> dict[int, Mask]:
+    """Return the CPUs of each IRQ of a device that the host can steer."""
+    found = {}
+    # The kernel ties NVMe queues to CPUs, and one fires only for I/O from its
+    # own CPU. A device given to a guest belongs on that guest's CPUs.
+    for irq in tree.numbered(f'{_PCI}/{device.address}/msi_irqs'):
+        path = f'proc/irq/{irq}'
+        if device.nvme or any(n.startswith('vfio') for n in tree.names(path)):
+            continue
+        text = tree.read(f'{path}/effective_affinity_list') or tree.read(
+            f'{path}/smp_affinity_list'
+        )
+        if text:
+            found[irq] = cpuset.parse(text)
+    return found
+
+
 @dataclasses.dataclass(frozen=True)
-class Subject:
+class HostFacts:
     host: model.Host
-    #: None for a source that is only a topology.
+    #: The host's files, or None for a source that is only a topology.
     tree: trees.Tree | None = None
     conf: novaconf.NovaConf | None = None
-    #: Whole cores that something other than Nova has.
+    #: The whole cores that a program other than Nova uses.
     taken: Mask = 0
     #: The role that the operator named, if any.
     intended: roles.Role | None = None
@@ -70,7 +112,7 @@ class Subject:
 
     @property
     def shared(self) -> Mask:
-        """Where Nova runs guests that are not pinned."""
+        """Return the CPUs on which Nova runs guests that are not pinned."""
         named = self.conf and (self.conf.shared or self.conf.vcpu_pin_set)
         return named or (0 if self.dedicated else self.host.cpus)
 
@@ -82,7 +124,7 @@ class Subject:
 
     @property
     def isolated(self) -> Mask:
-        """The CPUs between which the kernel's scheduler moves no thread."""
+        """Return the CPUs that ``isolcpus`` takes out of load balancing."""
         found = 0
         for argument in self.kernel_arguments or ():
             if match := _ISOLCPUS.fullmatch(argument):
@@ -105,15 +147,15 @@ class Subject:
 
     @functools.cached_property
     def processes(self) -> set[str] | None:
-        """Their names, or None in a container, which sees only its own."""
+        """Return the host's process names, or None if they are hidden."""
         if self.tree is None or self.read('proc/2/comm') != 'kthreadd':
             return None
         pids = self.tree.numbered('proc')
         return {self.read(f'proc/{pid}/comm') or '' for pid in pids}
 
     @functools.cached_property
-    def devices(self) -> list[device_nodes.Device]:
-        return device_nodes.find(self.tree) if self.tree else []
+    def devices(self) -> list[Device]:
+        return find_devices(self.tree) if self.tree else []
 
     @property
     def io_nodes(self) -> set[int]:
@@ -122,7 +164,7 @@ class Subject:
 
     @property
     def huge_kib(self) -> dict[int, int]:
-        """The memory in huge pages, by their size."""
+        """Return the KiB of memory in huge pages, by page size in KiB."""
         found: dict[int, int] = {}
         for node in self.host.nodes:
             for pool in node.pages:

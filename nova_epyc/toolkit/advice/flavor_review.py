@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What a flavor comes to on each kind of empty host, and how to better it."""
+"""Reviews a flavor on an empty host: its fit, its moves and advice."""
 
 from collections.abc import Iterator, Mapping, Sequence
 import dataclasses
@@ -13,8 +13,7 @@ from nova_epyc.core.guest import cpu_model
 from nova_epyc.core.guest import migration
 from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.toolkit.advice import assumptions
-from nova_epyc.toolkit.advice import flavor_changes
-from nova_epyc.toolkit.advice import guest_needs
+from nova_epyc.toolkit.advice import flavor_advice
 from nova_epyc.toolkit.advice.trial import Started
 from nova_epyc.toolkit.advice.trial import Trial
 from nova_epyc.toolkit.catalogue import keys
@@ -24,29 +23,29 @@ from nova_epyc.toolkit.cloud import moves
 class Review(NamedTuple):
     outcome: Started | Refusal
     advice: Sequence[str]
-    #: What could not be judged.
+    #: The flavor's needs that could not be checked.
     assumed: Sequence[str] = ()
     #: How many such guests the host holds.
     guests: int = 0
-    #: Why it cannot live-migrate to each kind of host; None where it can.
+    #: By host, why the guest cannot live-migrate there, or None if it can.
     live: Mapping[str, str | None] = {}
 
 
 def review(
     trial: Trial,
     fleet: Mapping[str, Ledger],
-    windows: guest_needs.Edition | None = None,
+    windows: flavor_advice.WindowsEdition | None = None,
 ) -> Review:
     outcome = trial.start()
-    advice = list(keys.doubts(trial.flavor.extra_specs))
+    advice = list(keys.warnings(trial.flavor.extra_specs))
     if isinstance(outcome, Refusal):
         return Review(
-            outcome, [*advice, *flavor_changes.to_fit(trial, outcome)]
+            outcome, [*advice, *flavor_advice.to_fit(trial, outcome)]
         )
     if windows:
-        advice += guest_needs.of_windows(trial, outcome, windows)
-    advice += guest_needs.of_encryption(trial)
-    advice += flavor_changes.to_improve(trial, outcome)
+        advice += flavor_advice.for_windows(trial, outcome, windows)
+    advice += flavor_advice.for_encryption(trial)
+    advice += flavor_advice.to_improve(trial, outcome)
     running = migration.live_request(
         trial.host.host_map, trial.request, outcome.assignment
     )
@@ -59,7 +58,7 @@ def review(
         advice.append(f'it cannot live-migrate: {obstacle}')
     elif trial.request.spec.pins_l3:
         blocked = {name: fleet[name] for name, why in live.items() if why}
-        advice += _baseline(trial, running, blocked)
+        advice += _migration_settings(trial, running, blocked)
     return Review(
         outcome,
         advice,
@@ -83,10 +82,10 @@ def _obstacle(trial: Trial, running: Request, target: Ledger) -> str | None:
     return f'it {answer.message}' if isinstance(answer, Refusal) else None
 
 
-def _baseline(
+def _migration_settings(
     trial: Trial, running: Request, blocked: Mapping[str, Ledger]
 ) -> Iterator[str]:
-    """The smallest dies and the oldest model that any destination needs."""
+    """Suggest the die size and CPU model that reach the blocked hosts."""
     dies, models = {}, {}
     for name, target in blocked.items():
         if isinstance(target.fit(running), Refusal):
@@ -110,7 +109,7 @@ def _baseline(
 
 
 def _die_cores(trial: Trial, target: Ledger) -> int | None:
-    """The ``max_die_cores`` that would let the guest's shape move, if any."""
+    """Return a ``max_die_cores`` that lets the guest move there, or None."""
     there = target.host_map.host
     assert there is not None
     cores = min(d.cpus.bit_count() for d in there.l3_domains)

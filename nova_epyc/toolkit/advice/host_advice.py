@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A host's nova.conf lines and kernel command line."""
+"""Suggests a host's nova.conf lines and kernel command line."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -14,10 +14,10 @@ from nova_epyc.toolkit.advice.roles import Role
 
 
 class Purpose(NamedTuple):
-    """What the host is for."""
+    """The guests and features that the operator wants a host to serve."""
 
     role: Role = Role.PINNED
-    #: The whole host's 1 GiB pages, in place of those that the role gives.
+    #: The number of 1 GiB pages on the host, or None to follow the role.
     huge_pages: int | None = None
     sev: bool = True
     passthrough: bool = False
@@ -162,7 +162,10 @@ def huge_page_arguments(pages: Mapping[int, int]) -> list[str]:
 
 
 def _page_counts(pages: Mapping[int, int]) -> str:
-    """A bare count is dealt out evenly. Counts by node need Linux 5.16."""
+    """Return the value of ``hugepages=``: a total, or counts by node.
+
+    The kernel spreads a total evenly. Counts by node need Linux 5.16.
+    """
     counts = list(pages.values())
     if counts == sorted(counts, reverse=True) and counts[0] - counts[-1] <= 1:
         return str(sum(counts))

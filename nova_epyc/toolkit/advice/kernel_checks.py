@@ -4,8 +4,8 @@
 import re
 
 from nova_epyc.toolkit.advice.findings import NO_CONF
+from nova_epyc.toolkit.advice.findings import HostFacts
 from nova_epyc.toolkit.advice.findings import Result
-from nova_epyc.toolkit.advice.findings import Subject
 from nova_epyc.toolkit.advice.findings import info
 from nova_epyc.toolkit.advice.findings import ok
 from nova_epyc.toolkit.advice.findings import unknown
@@ -14,7 +14,7 @@ from nova_epyc.toolkit.advice.roles import Role
 from nova_epyc.toolkit.readers import sysfs
 
 _KVM = 'sys/module/kvm_amd/parameters'
-_CALM_PROFILES = {'virtual-host', 'throughput-performance'}
+_NON_POLLING_PROFILES = {'virtual-host', 'throughput-performance'}
 # These hold the CPUs in their polling or shallowest idle state.
 _POLLING_PROFILE = re.compile(
     r'latency-performance|network-latency|realtime.*|cpu-partitioning'
@@ -25,47 +25,47 @@ _NO_PROCESSES = unknown("the host's processes")
 _NO_KVM = unknown('the kvm_amd module', 'load it, or run this on the host')
 
 
-def _moves_memory(subject: Subject, detail: str, fix: str) -> Result:
-    """Moving or merging pages harms only pinned guests on small pages."""
-    role = subject.role
-    if role is Role.SHARED or (role is Role.MIXED and subject.huge_kib):
+def _moves_memory(facts: HostFacts, detail: str, fix: str) -> Result:
+    """Report page moving or merging; warn if it hurts pinned guests."""
+    role = facts.role
+    if role is Role.SHARED or (role is Role.MIXED and facts.huge_kib):
         return info(f'{detail}, which can help shared guests')
     return warning(detail, fix)
 
 
-def _polls(subject: Subject, detail: str, fix: str) -> Result:
-    """A host for DPDK or realtime guests may trade power for latency."""
-    if subject.taken or subject.isolated:
+def _polls(facts: HostFacts, detail: str, fix: str) -> Result:
+    """Report polling CPUs, as a warning unless the host is for NFV."""
+    if facts.taken or facts.isolated:
         return info(f'{detail}, as is usual on an NFV host')
     return warning(detail, fix)
 
 
-def numa_balancing(subject: Subject) -> Result:
-    value = subject.read('proc/sys/kernel/numa_balancing')
+def numa_balancing(facts: HostFacts) -> Result:
+    value = facts.read('proc/sys/kernel/numa_balancing')
     if value is None:
         return unknown('/proc/sys/kernel/numa_balancing')
     if value == '0':
         return ok('off')
-    return _moves_memory(subject, 'on', 'boot with numa_balancing=disable')
+    return _moves_memory(facts, 'on', 'boot with numa_balancing=disable')
 
 
-def numad(subject: Subject) -> Result:
-    if subject.processes is None:
+def numad(facts: HostFacts) -> Result:
+    if facts.processes is None:
         return _NO_PROCESSES
-    if 'numad' in subject.processes:
-        if subject.role is Role.SHARED:
+    if 'numad' in facts.processes:
+        if facts.role is Role.SHARED:
             return info('running, so it may change where guests run')
         return warning('running', 'systemctl disable --now numad')
     return ok('not running')
 
 
-def ksm(subject: Subject) -> Result:
-    value = subject.read('sys/kernel/mm/ksm/run')
+def ksm(facts: HostFacts) -> Result:
+    value = facts.read('sys/kernel/mm/ksm/run')
     if value is None:
         return unknown('/sys/kernel/mm/ksm/run')
-    if value == '1' or 'ksmtuned' in (subject.processes or ()):
+    if value == '1' or 'ksmtuned' in (facts.processes or ()):
         return _moves_memory(
-            subject,
+            facts,
             'on' if value == '1' else 'off, but ksmtuned may turn it on',
             'disable the ksm and ksmtuned services, and write 2 to '
             '/sys/kernel/mm/ksm/run',
@@ -73,14 +73,14 @@ def ksm(subject: Subject) -> Result:
     return ok('off')
 
 
-def governor(subject: Subject) -> Result:
+def governor(facts: HostFacts) -> Result:
     # An archive has the policies, but not the CPUs' links to them.
     paths = [
         f'{sysfs.CPUS}/cpufreq/{name}'
-        for name in subject.names(f'{sysfs.CPUS}/cpufreq')
+        for name in facts.names(f'{sysfs.CPUS}/cpufreq')
         if name.startswith('policy')
-    ] or [f'{sysfs.CPUS}/cpu{cpu}/cpufreq' for cpu in subject.host.core_of]
-    found = {subject.read(f'{path}/scaling_governor') for path in paths}
+    ] or [f'{sysfs.CPUS}/cpu{cpu}/cpufreq' for cpu in facts.host.core_of]
+    found = {facts.read(f'{path}/scaling_governor') for path in paths}
     names = sorted(filter(None, found))
     if not names:
         return unknown('a frequency governor')
@@ -91,43 +91,41 @@ def governor(subject: Subject) -> Result:
     )
 
 
-def idle_states(subject: Subject) -> Result:
+def idle_states(facts: HostFacts) -> Result:
     fix = f'boot with processor.max_cstate={_DEEPEST_STATE}'
-    if 'idle=poll' in (subject.kernel_arguments or ()):
-        return _polls(subject, 'idle CPUs poll', f'drop idle=poll, and {fix}')
+    if 'idle=poll' in (facts.kernel_arguments or ()):
+        return _polls(facts, 'idle CPUs poll', f'drop idle=poll, and {fix}')
     enabled = {}
-    for cpu in subject.host.core_of:
+    for cpu in facts.host.core_of:
         path = f'{sysfs.CPUS}/cpu{cpu}/cpuidle'
-        for state in (
-            subject.tree.numbered(path, 'state') if subject.tree else ()
-        ):
-            if subject.read(f'{path}/state{state}/disable') != '1':
+        for state in facts.tree.numbered(path, 'state') if facts.tree else ():
+            if facts.read(f'{path}/state{state}/disable') != '1':
                 enabled[state] = f'{path}/state{state}/name'
     if not enabled:
         return unknown('any idle state')
     deepest = max(enabled)
-    detail = f'the deepest is {subject.read(enabled[deepest]) or deepest}'
+    detail = f'the deepest is {facts.read(enabled[deepest]) or deepest}'
     return warning(detail, fix) if deepest > _DEEPEST_STATE else ok(detail)
 
 
-def tuned(subject: Subject) -> Result:
-    processes = subject.processes
+def tuned(facts: HostFacts) -> Result:
+    processes = facts.processes
     if processes is not None and 'tuned' not in processes:
         return ok('not running')
-    profiles = (subject.read('etc/tuned/active_profile') or '').split()
+    profiles = (facts.read('etc/tuned/active_profile') or '').split()
     if not profiles:
         return unknown("tuned's profile") if processes else _NO_PROCESSES
     detail = f'profile {" ".join(profiles)}'
     fix = 'tuned-adm profile virtual-host'
     if any(map(_POLLING_PROFILE.fullmatch, profiles)):
-        return _polls(subject, f'{detail} makes idle CPUs poll', fix)
-    if _CALM_PROFILES.issuperset(profiles):
+        return _polls(facts, f'{detail} makes idle CPUs poll', fix)
+    if _NON_POLLING_PROFILES.issuperset(profiles):
         return ok(detail)
     return unknown(f'whether {detail} makes idle CPUs poll', fix)
 
 
-def nested_paging(subject: Subject) -> Result:
-    value = subject.read(f'{_KVM}/npt')
+def nested_paging(facts: HostFacts) -> Result:
+    value = facts.read(f'{_KVM}/npt')
     if value is None:
         return _NO_KVM
     if value in ('1', 'Y'):
@@ -135,8 +133,8 @@ def nested_paging(subject: Subject) -> Result:
     return warning('off', 'boot with kvm_amd.npt=1')
 
 
-def iommu(subject: Subject) -> Result:
-    conf, arguments = subject.conf, subject.kernel_arguments
+def iommu(facts: HostFacts) -> Result:
+    conf, arguments = facts.conf, facts.kernel_arguments
     if arguments is None:
         return unknown('the kernel command line')
     if conf is None:
@@ -156,13 +154,13 @@ def iommu(subject: Subject) -> Result:
     )
 
 
-def sev(subject: Subject) -> Result:
-    if not subject.names(_KVM):
+def sev(facts: HostFacts) -> Result:
+    if not facts.names(_KVM):
         return _NO_KVM
     kinds = [
         name.replace('_', '-')
         for name in ('sev', 'sev_es', 'sev_snp')
-        if subject.read(f'{_KVM}/{name}') in ('1', 'Y')
+        if facts.read(f'{_KVM}/{name}') in ('1', 'Y')
     ]
     if kinds:
         return ok(f'on: {", ".join(kinds)}')
@@ -173,18 +171,16 @@ def sev(subject: Subject) -> Result:
     )
 
 
-def mitigations(subject: Subject) -> Result:
+def mitigations(facts: HostFacts) -> Result:
     path = f'{sysfs.CPUS}/vulnerabilities'
-    states = {
-        n: subject.read(f'{path}/{n}') or '' for n in subject.names(path)
-    }
+    states = {n: facts.read(f'{path}/{n}') or '' for n in facts.names(path)}
     if not states:
         return unknown(f'/{path}')
     exposed = [
         n for n, text in states.items() if text.startswith('Vulnerable')
     ]
     if exposed:
-        off = 'mitigations=off' in (subject.kernel_arguments or ())
+        off = 'mitigations=off' in (facts.kernel_arguments or ())
         return warning(
             f'vulnerable to {", ".join(exposed)}',
             'drop mitigations=off from the kernel command line'

@@ -7,8 +7,8 @@ from nova_epyc.toolkit.advice import host_advice
 from nova_epyc.toolkit.advice import reservation
 from nova_epyc.toolkit.advice import roles
 from nova_epyc.toolkit.advice.findings import NO_CONF
+from nova_epyc.toolkit.advice.findings import HostFacts
 from nova_epyc.toolkit.advice.findings import Result
-from nova_epyc.toolkit.advice.findings import Subject
 from nova_epyc.toolkit.advice.findings import info
 from nova_epyc.toolkit.advice.findings import ok
 from nova_epyc.toolkit.advice.findings import unknown
@@ -19,15 +19,15 @@ _THP = 'sys/kernel/mm/transparent_hugepage'
 _GIB = reservation.GIB_IN_KIB
 
 
-def kept_memory(subject: Subject) -> Result:
-    conf, total = subject.conf, reservation.memory_mib(subject.host)
+def kept_memory(facts: HostFacts) -> Result:
+    conf, total = facts.conf, reservation.memory_mib(facts.host)
     if not total:
         return unknown("the host's memory")
     if conf is None:
         return NO_CONF
     # What DPDK takes is not there for the host.
     dpdk = sum(kib * n for (_, kib), n in conf.reserved_pages.items()) // 1024
-    small = total - sum(subject.huge_kib.values()) // 1024
+    small = total - sum(facts.huge_kib.values()) // 1024
     kept = min(max(conf.reserved_memory_mib - dpdk, 0), small)
     least = round(total * reservation.LEAST_KEPT)
     most = round(total * reservation.MOST_KEPT)
@@ -45,38 +45,38 @@ def kept_memory(subject: Subject) -> Result:
     return ok(detail)
 
 
-def _pool(subject: Subject, node: int, size_kib: int) -> int:
-    pools = (p for n in subject.host.nodes if n.id == node for p in n.pages)
+def _pool(facts: HostFacts, node: int, size_kib: int) -> int:
+    pools = (p for n in facts.host.nodes if n.id == node for p in n.pages)
     return sum(pool.total for pool in pools if pool.size_kib == size_kib)
 
 
-def huge_pages(subject: Subject) -> Result:
-    host, conf, role = subject.host, subject.conf, subject.role
+def huge_pages(facts: HostFacts) -> Result:
+    host, conf, role = facts.host, facts.conf, facts.role
     if not any(node.pages and node.memory_kib for node in host.nodes):
         return unknown("the host's pages")
     for (node, kib), count in conf.reserved_pages.items() if conf else ():
-        if count > (has := _pool(subject, node, kib)):
+        if count > (has := _pool(facts, node, kib)):
             return warning(
                 f'reserved_huge_pages takes {count} pages of {kib} KiB from '
                 f'node {node}, which has {has}',
                 'allocate those pages at boot, or reserve fewer',
             )
-    pages = subject.huge_kib.get(_GIB, 0) // _GIB
+    pages = facts.huge_kib.get(_GIB, 0) // _GIB
     if role is Role.SHARED:
         return ok(f'{pages} pages of 1 GiB; shared guests need none')
 
-    dedicated = subject.dedicated or host.cpus
-    advised = roles.huge_pages(host, role, dedicated, subject.shared)
+    dedicated = facts.dedicated or host.cpus
+    advised = roles.huge_pages(host, role, dedicated, facts.shared)
     fix = f'boot with {" ".join(host_advice.huge_page_arguments(advised))}'
-    arguments = subject.kernel_arguments
+    arguments = facts.kernel_arguments
     if not pages:
         if 'hugepagesz=1G' in (arguments or ()):
             return warning('the kernel allocated no 1 GiB pages', fix)
-        if _thp_mode(subject) == 'never' and not subject.huge_kib:
+        if _thp_mode(facts) == 'never' and not facts.huge_kib:
             return warning('guests have no huge pages of any kind', fix)
         return info('there are no 1 GiB pages', f'for pinned guests, {fix}')
     nodes = [n.id for n in host.nodes if n.cpus & dedicated and n.memory_kib]
-    bare = [node for node in nodes if not _pool(subject, node, _GIB)]
+    bare = [node for node in nodes if not _pool(facts, node, _GIB)]
     if bare and pages >= sum(bool(n.memory_kib) for n in host.nodes):
         return warning(f'node {bare[0]} has no 1 GiB pages', fix)
     if arguments is None:
@@ -90,19 +90,19 @@ def huge_pages(subject: Subject) -> Result:
     return ok(f'{pages} pages of 1 GiB, from the kernel command line')
 
 
-def _thp_mode(subject: Subject) -> str | None:
-    mode = re.search(r'\[(\w+)\]', subject.read(f'{_THP}/enabled') or '')
+def _thp_mode(facts: HostFacts) -> str | None:
+    mode = re.search(r'\[(\w+)\]', facts.read(f'{_THP}/enabled') or '')
     return mode[1] if mode else None
 
 
-def transparent_huge_pages(subject: Subject) -> Result:
-    mode = _thp_mode(subject)
+def transparent_huge_pages(facts: HostFacts) -> Result:
+    mode = _thp_mode(facts)
     if not mode:
         return unknown(f'/{_THP}/enabled')
-    huge_mib = sum(subject.huge_kib.values()) // 1024
-    static = reservation.mostly_huge(subject.host, huge_mib)
+    huge_mib = sum(facts.huge_kib.values()) // 1024
+    static = reservation.mostly_huge(facts.host, huge_mib)
     if mode == 'never':
-        if static or subject.role is Role.PINNED:
+        if static or facts.role is Role.PINNED:
             return ok('never')
         return info(
             'never, so shared guests run on small pages',
@@ -114,7 +114,7 @@ def transparent_huge_pages(subject: Subject) -> Result:
             'boot with transparent_hugepage=never',
         )
     path = f'{_THP}/khugepaged/scan_sleep_millisecs'
-    sleep = subject.read(path) or ''
+    sleep = facts.read(path) or ''
     if sleep.isdecimal() and len(sleep) < 19 and int(sleep) <= 100:
         return ok(f'{mode}, with a scan every {sleep} ms')
     return info(
@@ -123,11 +123,11 @@ def transparent_huge_pages(subject: Subject) -> Result:
     )
 
 
-def memory_overcommit(subject: Subject) -> Result:
-    if subject.conf is None:
+def memory_overcommit(facts: HostFacts) -> Result:
+    if facts.conf is None:
         return NO_CONF
-    ratio, fix = subject.conf.ram_ratio, 'set ram_allocation_ratio = 1.0'
-    shared = subject.role is Role.SHARED
+    ratio, fix = facts.conf.ram_ratio, 'set ram_allocation_ratio = 1.0'
+    shared = facts.role is Role.SHARED
     if ratio is None:
         if shared:
             return info('nova.conf leaves the ratio to Placement')

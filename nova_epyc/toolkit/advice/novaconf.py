@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The few options of nova.conf that the checks need.
+"""Reads the options of nova.conf that the checks need.
 
 No message quotes a line or a value: the file holds passwords.
 """
@@ -47,14 +47,14 @@ _INCLUDE = re.compile(r'^(?=config[-_](dir|file|source)\b)', re.MULTILINE)
 
 
 class NovaConf(NamedTuple):
-    """None is an option that is not set."""
+    """The options that the checks need. An option that is not set is None."""
 
     driver: str | None
     dedicated: Mask | None
     shared: Mask | None
     vcpu_pin_set: Mask | None
     reserved_cpus: int | None
-    #: Counts, by node and by size in KiB.
+    #: ``reserved_huge_pages``: page counts, by node and page size in KiB.
     reserved_pages: Mapping[tuple[int, int], int]
     passthrough: bool
     reserved_memory_mib: int
@@ -64,14 +64,13 @@ class NovaConf(NamedTuple):
 
 
 def read(files: Mapping[str, str]) -> NovaConf:
-    """:param files: Texts by name. A later file overrides an earlier."""
+    """Parse files, given as texts by name. A later file wins."""
     options = _parse(files)
 
     def get(section: str, name: str, kind: str = 'a number') -> Any:
+        group = options if section == 'DEFAULT' else options[section]
         try:
-            return (options if section == 'DEFAULT' else options[section])[
-                name
-            ]
+            return group[name]
         except (ValueError, cfg.Error, RecursionError):
             raise errors.InputError(
                 f'[{section}] {name} is not {kind} that Nova accepts'

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Makes an imagined compute node of a host: as asked, or else as advised."""
+"""Sets up a topology as an empty compute node, as asked or as advised."""
 
 from collections.abc import Mapping, Sequence
 import dataclasses
@@ -24,14 +24,14 @@ _GIB = reservation.GIB_IN_KIB
 
 @dataclasses.dataclass(frozen=True)
 class HostSettings:
-    """None leaves a setting to the source, or to the advice."""
+    """How to set up a host. None leaves a setting to the source or advice."""
 
     memory_gib: int | None = None
-    #: Of 1 GiB, on the whole host.
+    #: The number of 1 GiB pages on the whole host.
     huge_pages: int | None = None
     dedicated: Mask | None = None
     shared: Mask | None = None
-    #: Whose advice fills in the CPU sets and the huge pages.
+    #: The role whose advice gives the default CPU sets and huge pages.
     role: Role = Role.PINNED
     cpu_ratio: float | None = None
     max_die_cores: int | None = None
@@ -41,9 +41,10 @@ class HostSettings:
 def prepare(
     host: model.Host, settings: HostSettings, requests: Sequence[Request]
 ) -> Ledger:
-    """The host with no guests.
+    """Return the ledger of a host with these settings and no guests.
 
-    :param requests: The guests to come. It has huge pages if one needs them.
+    :param requests: The guests to come. The host gets huge pages if one of
+        them needs them.
     """
     host = with_memory(host, settings.memory_gib)
     dedicated, shared = _cpu_sets(host, settings)
@@ -67,7 +68,7 @@ def prepare(
 
 
 def with_memory(host: model.Host, gib: int | None) -> model.Host:
-    """The host with so much memory, or with some if its source gave none."""
+    """Return a host with ``gib`` of memory, or its own, or a default."""
     if not gib and any(node.memory_kib for node in host.nodes):
         return host
     each = (gib or ASSUMED_GIB) * _GIB
@@ -80,7 +81,7 @@ def with_memory(host: model.Host, gib: int | None) -> model.Host:
 
 
 def memory_gib(empty: Ledger) -> tuple[float, float]:
-    """All of a host's memory, and the part that is in huge pages."""
+    """Return a host's GiB of memory, and the GiB of it in huge pages."""
     huge = sum(p.total * p.size_kib for n in empty.nodes for p in n.pools[1:])
     return sum(node.memory_mib for node in empty.nodes) / 1024, huge / _GIB
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What is wrong with a host's CPU sets, and the least change that mends it."""
+"""Finds faults in a host's CPU sets, and the least change that fixes them."""
 
 from collections.abc import Iterable
 import dataclasses
@@ -21,7 +21,7 @@ class CpuSets:
 
     @property
     def for_host(self) -> Mask:
-        """The cores on which the host's own work can run."""
+        """Return the cores on which the host's own work can run."""
         busy = self.dedicated | self.taken
         return cpuset.union(c for c in self.host.cores if not c & busy)
 
@@ -30,34 +30,33 @@ class CpuSets:
         return self.host.cpus & ~(self.dedicated | self.shared | self.taken)
 
     def split(self, units: Iterable[Mask]) -> list[Mask]:
-        """The units that are only partly dedicated."""
+        """Return those of the CPU masks that are only partly dedicated."""
         return [u for u in units if u & self.dedicated and u & ~self.dedicated]
 
-    def needs_of_host(self) -> dict[str, Mask]:
-        """The places where the host needs a core, by name."""
+    def places_for_host_cores(self) -> dict[str, Mask]:
+        """Return each node or socket where the host needs a core, by name."""
+        nodes = self.host.node_by_id
         places = {
-            f'node {node}, which has I/O devices': self.host.node_by_id[
-                node
-            ].cpus
+            f'node {node}, which has I/O devices': nodes[node].cpus
             for node in sorted(self.io_nodes)
         }
         return places | {f'socket {s.id}': s.cpus for s in self.host.sockets}
 
-    def without_host_core(self) -> dict[str, Mask]:
+    def places_without_host_core(self) -> dict[str, Mask]:
         for_host = self.for_host
         return {
             name: place
-            for name, place in self.needs_of_host().items()
+            for name, place in self.places_for_host_cores().items()
             if place & self.dedicated and not place & for_host
         }
 
-    def needless_splits(self) -> list[Mask]:
-        """The split L3 domains that no taken CPU or host's core explains."""
+    def avoidable_splits(self) -> list[Mask]:
+        """Return the split L3 domains that no taken or kept core explains."""
         for_host = self.for_host
-        places = list(self.needs_of_host().values())
+        places = list(self.places_for_host_cores().values())
         places += [
             each
-            for each in reservation.localities(self.host)
+            for each in reservation.node_regions(self.host)
             if (each & for_host).bit_count() <= self.host.threads_per_core
         ]
         last_cores = [each & for_host for each in places if each & for_host]
@@ -74,15 +73,15 @@ class CpuSets:
         )
 
     def release(self, cpus: Mask) -> 'CpuSets':
-        """Take CPUs from pinned guests. They are shared, if any CPU is."""
+        """Return sets with CPUs no longer dedicated, but shared if any are."""
         shared = self.shared and self.shared | cpus & self.dedicated
         return dataclasses.replace(
             self, dedicated=self.dedicated & ~cpus, shared=shared
         )
 
 
-def mend(sets: CpuSets, absent: Mask) -> CpuSets:
-    """Sets that pass the checks, and differ little from these.
+def repaired(sets: CpuSets, absent: Mask) -> CpuSets:
+    """Return CPU sets that pass the checks, and differ little from ``sets``.
 
     :param absent: CPUs in the sets that Nova would not find.
     """
@@ -95,19 +94,19 @@ def mend(sets: CpuSets, absent: Mask) -> CpuSets:
         sets, dedicated=dedicated & ~shared, shared=shared
     )
     sets = _join_cores(sets)
-    while places := sets.without_host_core():
+    while places := sets.places_without_host_core():
         sets = _keep_a_core(sets, next(iter(places.values())))
     # Where dedicated CPUs are offline, the L3 domains are not all seen.
     while not sets.dedicated & ~sets.host.cpus and (
-        domains := sets.needless_splits()
+        domains := sets.avoidable_splits()
     ):
         sets = _join_domain(sets, domains[-1])
     return sets
 
 
 def _join_cores(sets: CpuSets) -> CpuSets:
-    """Cores that are in both sets go half to each, so neither shrinks."""
-    for place in reservation.localities(sets.host):
+    """Give half of the split cores to each set, so that neither shrinks."""
+    for place in reservation.node_regions(sets.host):
         cores = [core for core in sets.split(sets.host.cores) if core & place]
         in_both = [core for core in cores if core & sets.shared]
         released = cpuset.union(in_both[: (len(in_both) + 1) // 2])
@@ -116,9 +115,9 @@ def _join_cores(sets: CpuSets) -> CpuSets:
 
 
 def _keep_a_core(sets: CpuSets, place: Mask) -> CpuSets:
-    """Give the host a core of the place, from a broken unit if it has one."""
+    """Give the host a core in ``place``, from a broken CCX if possible."""
 
-    def harm(core: Mask) -> tuple[bool, bool]:
+    def breaks_units(core: Mask) -> tuple[bool, bool]:
         domain = sets.host.l3_of.get(cpuset.lowest(core))
         ccx, ccd = (
             (domain.cpus, sets.host.ccds[domain.ccd]) if domain else (0, 0)
@@ -126,7 +125,7 @@ def _keep_a_core(sets: CpuSets, place: Mask) -> CpuSets:
         return not ccx & ~sets.dedicated, not ccd & ~sets.dedicated
 
     cores = [core for core in sets.host.cores if core & place & sets.dedicated]
-    return sets.release(min(cores, key=harm))
+    return sets.release(min(cores, key=breaks_units))
 
 
 def _join_domain(sets: CpuSets, domain: Mask) -> CpuSets:
@@ -140,7 +139,7 @@ def _join_domain(sets: CpuSets, domain: Mask) -> CpuSets:
         domain & sets.dedicated
     ).bit_count() * 2 >= domain.bit_count()
     harmless = (
-        not grown.without_host_core()
+        not grown.places_without_host_core()
         and bool(grown.shared) == bool(sets.shared)
         # A mixed host's own cores are in neither set.
         and not (domain & sets.unlisted and role is roles.Role.MIXED)

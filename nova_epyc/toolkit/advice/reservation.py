@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Which CPUs and how much memory a host should keep for itself."""
+"""Chooses the CPUs and the memory that a host keeps for itself."""
 
 from collections.abc import Collection, Mapping, Sequence
 import enum
@@ -12,7 +12,7 @@ from nova_epyc.core.topology import model
 from nova_epyc.core.topology.cpuset import Mask
 
 GIB_IN_KIB = 1024 * 1024
-#: The share of its memory that a host keeps.
+#: The least and the most of its memory that a host keeps, as fractions.
 LEAST_KEPT, MOST_KEPT = 0.05, 0.10
 
 
@@ -23,17 +23,18 @@ class Keep(enum.StrEnum):
 
 
 class Cpus(NamedTuple):
-    #: For the host's own work.
+    #: The CPUs for the host's own work.
     kept: Mask
-    #: Whole cores that something else has.
+    #: The whole cores that a program other than Nova uses.
     taken: Mask
     dedicated: Mask
-    #: For whatever is not pinned. On a pinned host, these are the kept CPUs.
+    #: The CPUs for threads that are not pinned. On a pinned host, the kept
+    #: CPUs.
     shared: Mask
 
 
 class Cost(NamedTuple):
-    """The units that no guest can own."""
+    """The numbers of CCDs and CCXs that no guest can own."""
 
     ccds: int
     ccxs: int
@@ -46,17 +47,17 @@ def cost(host: model.Host, dedicated: Mask) -> Cost:
     )
 
 
-def whole_cores(host: model.Host, some: Mask) -> Mask:
-    """Some CPUs of the host, and their siblings."""
-    if unknown := some & ~host.cpus & ~host.offline:
+def whole_cores(host: model.Host, cpus: Mask) -> Mask:
+    """Return the given CPUs together with their siblings."""
+    if unknown := cpus & ~host.cpus & ~host.offline:
         raise errors.InputError(
             f'this host has no CPUs {cpuset.to_text(unknown)}'
         )
-    return some | cpuset.union(core for core in host.cores if core & some)
+    return cpus | cpuset.union(core for core in host.cores if core & cpus)
 
 
-def localities(host: model.Host) -> list[Mask]:
-    """The CPUs of each node, or of each socket where a node spans them."""
+def node_regions(host: model.Host) -> list[Mask]:
+    """Return the CPUs of each node, split by socket where a node spans two."""
     return [
         both
         for node in host.nodes
@@ -71,11 +72,11 @@ def cpus(
     taken: Mask = 0,
     io_nodes: Collection[int] = (),
 ) -> Cpus:
-    """Keep CPUs where they break the fewest units.
+    """Divide a pinned host's CPUs so that the fewest CCDs and CCXs break.
 
-    :param taken: CPUs that are spoken for, as by DPDK. Their siblings stay
-        idle, since a guest there would slow a polling thread.
-    :param io_nodes: Nodes with I/O devices. Each gets a core at least.
+    :param taken: CPUs that another program uses, such as DPDK. Their siblings
+        stay idle, since a guest there would slow a polling thread.
+    :param io_nodes: Nodes with I/O devices. The host keeps a core on each.
     """
     for node in io_nodes:
         if node not in host.node_by_id:
@@ -84,8 +85,8 @@ def cpus(
     near_io = cpuset.union(host.node_by_id[node].cpus for node in io_nodes)
     kept = 0
 
-    def spare(region: Mask) -> Sequence[Mask]:
-        """The unclaimed cores of the region's most broken L3 domain."""
+    def spare_cores(region: Mask) -> Sequence[Mask]:
+        """Return the free cores of a region's best L3 domain to break."""
         used = taken | kept
         offered = [d for d in host.l3_domains if d.cpus & region & ~used]
         best = min(
@@ -102,15 +103,15 @@ def cpus(
 
     if keep is not Keep.CORE_PER_NODE:
         for socket in host.sockets:
-            cores = spare(socket.cpus)
+            cores = spare_cores(socket.cpus)
             domains = sum(d.socket == socket.id for d in host.l3_domains)
             # One domain of two or three is too much to give up.
             whole = keep is Keep.CCX_PER_SOCKET and domains >= 4
             kept |= cpuset.union(cores if whole else cores[:1])
-    for each in localities(host):
+    for each in node_regions(host):
         wanted = keep is Keep.CORE_PER_NODE or each & near_io
         if wanted and not each & kept:
-            kept |= cpuset.union(spare(each)[:1])
+            kept |= cpuset.union(spare_cores(each)[:1])
 
     dedicated = host.cpus & ~kept & ~taken
     if not kept or not dedicated:
@@ -123,9 +124,10 @@ def cpus(
 def huge_pages(
     host: model.Host, total: int | None = None, near: Mask = 0
 ) -> Mapping[int, int]:
-    """The 1 GiB pages of each node with memory.
+    """Return the number of 1 GiB pages for each node with memory.
 
-    :param total: How many, in place of all that the host need not keep.
+    :param total: The number on the whole host. By default, pages take all the
+        memory that the host need not keep.
     :param near: Put that total only on the nodes of these CPUs.
     """
     sizes = {
@@ -140,7 +142,7 @@ def huge_pages(
             for node, size in sizes.items()
         }
     nodes = [n for n in sizes if host.node_by_id[n].cpus & near] or list(sizes)
-    # The kernel deals them out in turn.
+    # The kernel gives a page to each node in turn.
     each, extra = divmod(total, len(nodes) or 1)
     pages = dict.fromkeys(sizes, 0)
     pages.update((node, each + (i < extra)) for i, node in enumerate(nodes))
@@ -158,5 +160,5 @@ def memory_mib(host: model.Host) -> int:
 
 
 def mostly_huge(host: model.Host, huge_mib: int) -> bool:
-    """Whether so many huge pages leave little for guests without them."""
+    """Return whether huge pages take over three quarters of the memory."""
     return huge_mib > memory_mib(host) * 3 // 4

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""How a host divides its CPUs and memory between pinned and shared guests."""
+"""Divides a host's CPUs and memory between pinned and shared guests."""
 
 from collections.abc import Collection, Iterator, Mapping
 import enum
@@ -20,13 +20,13 @@ class Role(enum.StrEnum):
 
 
 def of(host: model.Host, dedicated: Mask, shared: Mask) -> Role:
-    """The role that a host's CPU sets give it."""
+    """Return the role that a host's CPU sets give it."""
     if not dedicated:
         return Role.SHARED
     # A pinned host shares only what it keeps: at most a CCX on each socket,
     # and a core on each other node.
     ccx = max((d.cpus.bit_count() for d in host.l3_domains), default=0)
-    others = len(reservation.localities(host)) - len(host.sockets)
+    others = len(reservation.node_regions(host)) - len(host.sockets)
     most = len(host.sockets) * ccx + others * host.threads_per_core
     return Role.MIXED if shared.bit_count() > most else Role.PINNED
 
@@ -64,7 +64,7 @@ def cpus(
 
 
 def _groups_to_split(host: model.Host) -> Iterator[list[Mask]]:
-    """The CCDs of each node, or of a socket whose nodes are too small."""
+    """Yield the CCDs of each node, or of a socket with very small nodes."""
     for socket in host.sockets:
         ccds = [ccd for ccd in host.ccds if ccd & socket.cpus]
         by_node = [
@@ -77,7 +77,10 @@ def _groups_to_split(host: model.Host) -> Iterator[list[Mask]]:
 
 
 def _nearest_share(ccds: list[Mask], percent: int) -> Mask:
-    """The first few CCDs: never none or all, unless there is only one."""
+    """Return the CPUs of the first few CCDs that come nearest a percentage.
+
+    The result is never none or all of the CCDs, unless there is only one.
+    """
     wanted = cpuset.union(ccds).bit_count() * percent / 100
     counts = range(1, len(ccds)) or (0, 1)
     return min(
@@ -89,7 +92,7 @@ def _nearest_share(ccds: list[Mask], percent: int) -> Mask:
 def huge_pages(
     host: model.Host, role: Role, dedicated: Mask, shared: Mask
 ) -> Mapping[int, int]:
-    """Each node's 1 GiB pages: the pinned guests' share of its memory."""
+    """Return each node's 1 GiB pages: the pinned guests' share of memory."""
     most = reservation.huge_pages(host)
     if role is Role.PINNED:
         return most

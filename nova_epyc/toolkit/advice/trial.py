@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""One flavor on one empty host, and the same with something changed."""
+"""Tries a flavor, or a variant of it, on one host."""
 
 from collections.abc import Mapping
 import dataclasses
@@ -58,7 +58,7 @@ class Trial:
         return self._of(dataclasses.replace(self.flavor, vcpus=vcpus))
 
     def with_specs(self, changes: Mapping[str, object]) -> Started | None:
-        """:param changes: None removes a key."""
+        """Try the flavor with changed extra specs. None removes a key."""
         merged = {**self.flavor.extra_specs, **changes}
         specs = {k: str(v) for k, v in merged.items() if v is not None}
         return self._of(dataclasses.replace(self.flavor, extra_specs=specs))

@@ -26,22 +26,25 @@ _COMMENT_OR_COMMAND = re.compile(
 )
 
 
-class Unreadable(NamedTuple):
-    """What stands in a catalogue for a flavor that cannot be used."""
+class BadFlavor(NamedTuple):
+    """A flavor that cannot be read or used, and the reason."""
 
-    #: The flavor's name, or else its place.
+    #: The flavor's name or, if it has none, its line in the file.
     name: str
     reason: str
     nameless: bool = False
 
 
-Entry = estate.Flavor | Unreadable
+Entry = estate.Flavor | BadFlavor
 
 
 def read(text: str) -> list[Entry]:
-    """:raises InputError: if nothing in the text looks like a flavor."""
+    """Return every flavor in a text, good or bad.
+
+    :raises InputError: if nothing in the text looks like a flavor.
+    """
     found = [
-        each if isinstance(each, Unreadable) else _entry(place, each)
+        each if isinstance(each, BadFlavor) else _entry(place, each)
         for place, each in _Scanner(text).scan()
     ]
     if not found:
@@ -50,7 +53,7 @@ def read(text: str) -> list[Entry]:
 
 
 def has_flavors(text: str) -> bool:
-    """Whether a text, or its beginning, is of flavors and not of a host."""
+    """Return whether the start of a file describes flavors, not a host."""
     return bool(re.search(r'"vcpus"\s*+:', text, re.IGNORECASE)) or any(
         isinstance(each, dict) and 'vcpus' in each
         for _, each in _Scanner(text).scan()
@@ -58,14 +61,14 @@ def has_flavors(text: str) -> bool:
 
 
 def checked(entry: Entry, image: estate.Image) -> Entry:
-    """The entry, unless its keys contradict each other or the image."""
+    """Return the entry, or a BadFlavor if its keys or the image conflict."""
     try:
         if isinstance(entry, estate.Flavor):
             entry.request(image)
             read_hints(entry.extra_specs, dict(image))
     except errors.FlavorError as error:
         reason = str(error).removeprefix(f'flavor {entry.name}: ')
-        return Unreadable(entry.name, reason)
+        return BadFlavor(entry.name, reason)
     return entry
 
 
@@ -74,7 +77,7 @@ def _entry(place: str, record: Record) -> Entry:
         return fields.flavor(record)
     except errors.Error as error:
         name = record.get('name')
-        return Unreadable(str(name or place), str(error), nameless=not name)
+        return BadFlavor(str(name or place), str(error), nameless=not name)
 
 
 class _Scanner:
@@ -83,25 +86,26 @@ class _Scanner:
         self._header: outputs.CsvHeader | None = None
         self._records: list[Record] = []
 
-    def scan(self) -> list[tuple[str, Record | Unreadable]]:
-        """All of it first, since a later `flavor set` may change a record."""
+    def scan(self) -> list[tuple[str, Record | BadFlavor]]:
+        """Return each record or fault in the text, with its line."""
+        # Read to the end first: a later `flavor set` may change a record.
         return list(self._scan())
 
-    def _scan(self) -> Iterator[tuple[str, Record | Unreadable]]:
-        text, start, number, lost = self._text, 0, 1, False
+    def _scan(self) -> Iterator[tuple[str, Record | BadFlavor]]:
+        text, start, number, after_error = self._text, 0, 1, False
         while start < len(text):
             place, end = f'line {number}', text.index('\n', start) + 1
             try:
                 records, end = self._read(start, end)
             except errors.InputError as error:
                 # The rest of a broken output would only repeat its fault.
-                if not (lost and isinstance(error, _StrayError)):
-                    yield place, Unreadable(place, str(error), nameless=True)
-                lost = True
+                if not (after_error and isinstance(error, _FragmentError)):
+                    yield place, BadFlavor(place, str(error), nameless=True)
+                after_error = True
             else:
                 self._records += records
                 yield from ((place, record) for record in records)
-                lost = lost and not records
+                after_error = after_error and not records
             number += text.count('\n', start, end)
             start = end
 
@@ -113,7 +117,7 @@ class _Scanner:
             if output := reader(self._text, start):
                 return output
         if command := scripts.COMMAND.match(self._text, start):
-            created = scripts.follow(command[1], self._records)
+            created = scripts.read_commands(command[1], self._records)
             return outputs.Output(created, command.end())
         if _COMMENT_OR_COMMAND.match(line):
             return outputs.Output([], end)
@@ -122,12 +126,12 @@ class _Scanner:
         elif self._header and (row := self._header.row(self._text, start)):
             return row
         elif _PART_OF_A_FLAVOR.search(line):
-            raise _StrayError(
+            raise _FragmentError(
                 f'{line.strip()[:40]!r} is not part of a whole flavor; '
                 f'capture {CAPTURE}'
             )
         return outputs.Output([], end)
 
 
-class _StrayError(errors.InputError):
+class _FragmentError(errors.InputError):
     """A line has a part of a flavor, and is in no known format."""

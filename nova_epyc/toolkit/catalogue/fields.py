@@ -1,20 +1,20 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A flavor's fields, under the names and in the forms that clients use."""
+"""Makes a flavor from fields, as clients print them or people type them."""
 
 import ast
 from collections.abc import Iterable, Mapping
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from nova_epyc import errors
 from nova_epyc.core.flavor import spelling
 from nova_epyc.core.flavor import vocabulary
 from nova_epyc.toolkit.cloud import estate
 
-#: One flavor, by the names that ``name_of`` gives.
+#: One flavor's fields, under the names that ``name_of`` returns.
 Record = dict[str, Any]
 
-#: Every field that a client prints, so any of them may begin a flavor.
+#: Every field that a client prints. Any of them may begin a flavor.
 KNOWN = frozenset(
     {
         'access_project_ids',
@@ -45,6 +45,8 @@ _NOTHING = None, '', 'None', 'null'
 _BETWEEN = re.compile(r'[,\n]\s*+(?=[A-Za-z][\w:.-]*+\s*+=)')
 # The client escapes nothing, so a value ends only where the next key begins.
 _BETWEEN_QUOTED = re.compile(r"(?<='),(?=[^=',]++=')")
+_SIZE = re.compile(r'([0-9]{1,9}) ?(?:([MGT])(?:i?B)?)?', re.IGNORECASE)
+_MIB_PER = {'M': 1, 'G': 1024, 'T': 1024**2}
 
 
 def name_of(heading: object) -> str:
@@ -69,7 +71,7 @@ def pairs(items: Iterable[str]) -> dict[str, str]:
 
 
 def listed_pairs(text: str) -> dict[str, str]:
-    """Of ``a=1,b=2``. A value may keep the quotes that the client gave it."""
+    """Parse ``a=1,b=2``, and remove single quotes around a value."""
     return {
         key: re.sub(r"^'(.*)'$", r'\1', value)
         for key, value in pairs(_BETWEEN.split(text)).items()
@@ -77,7 +79,7 @@ def listed_pairs(text: str) -> dict[str, str]:
 
 
 def _quoted_pairs(text: str) -> dict[str, str]:
-    """Of ``a='1', b='2'``."""
+    """Parse ``a='1', b='2'``, as the ``openstack`` client prints it."""
     found = pairs(_BETWEEN_QUOTED.split(text))
     for key, value in found.items():
         if not re.fullmatch(r"'.*'", value, re.DOTALL):
@@ -86,7 +88,7 @@ def _quoted_pairs(text: str) -> dict[str, str]:
 
 
 def extra_specs(printed: object) -> dict[str, str]:
-    """Of a mapping, of Python's text for one, or of a list of pairs."""
+    """Parse extra specs from a mapping, its ``repr``, or a list of pairs."""
     if printed in _NOTHING:
         return {}
     if isinstance(printed, str) and not printed.startswith('{'):
@@ -132,3 +134,48 @@ def flavor(fields: Record) -> estate.Flavor:
         root_gib=number('disk'),
         scratch_gib=number('ephemeral') + -(-number('swap') // 1024),
     )
+
+
+class CountedFlavor(NamedTuple):
+    flavor: estate.Flavor
+    #: How many guests of the flavor ``plan`` places.
+    guests: int = 1
+
+
+def from_argument(text: str, *, counted: bool = False) -> CountedFlavor:
+    """Parse a flavor from the command line: ``vcpus=8,ram=16G,...``.
+
+    :param counted: Whether to accept ``count=N``.
+    """
+    given = listed_pairs(text)
+    vcpus = vocabulary.integer('vcpus', 1).get(given)
+    if vcpus is None:
+        raise errors.InputError('needs vcpus=N')
+    own = {'vcpus', 'ram', 'disk', 'name', *(['count'] * counted)}
+    for key in given:
+        if ':' not in key and key not in own:
+            raise errors.InputError(
+                f'{key} is neither an extra spec nor one of '
+                f'{", ".join(sorted(own))}'
+            )
+    specs = {key: value for key, value in given.items() if ':' in key}
+    spelling.check(specs)
+    flavor = estate.Flavor(
+        name=given.get('name') or default_name(vcpus, specs),
+        vcpus=vcpus,
+        memory_mib=_mib(given.get('ram', f'{vcpus}G')),
+        extra_specs=specs,
+        root_gib=vocabulary.integer('disk', 0).get(given) or 0,
+    )
+    return CountedFlavor(
+        flavor, vocabulary.integer('count', 1).get(given) or 1
+    )
+
+
+def _mib(text: str) -> int:
+    match = _SIZE.fullmatch(text)
+    if not match:
+        raise errors.InputError(
+            f'ram must be MiB, or a size such as 16G, not {text[:20]!r}'
+        )
+    return int(match[1]) * _MIB_PER[(match[2] or 'M').upper()]

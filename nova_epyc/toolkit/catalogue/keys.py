@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The names of Nova's own keys that change a command's answer.
+"""Checks the spelling of Nova's own extra specs and image properties.
 
-Nova ignores a key that it does not know, so a near miss is worth a word.
-``core.flavor.spelling`` judges our keys.
+Nova ignores a key that it does not know, so a typo would go unnoticed.
+``core.flavor.spelling`` checks our keys.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -36,8 +36,8 @@ _READ_FROM_FLAVORS = (
     'hw_numa_mem',
     'hw_numa_nodes',
 )
-#: No image has a say in these.
-_FLAVORS_ALONE = (
+#: Extra specs that have no image property.
+_FLAVOR_ONLY_KEYS = (
     'hw:cpu_dedicated_mask',
     'hw:cpu_realtime',
     'hw:emulator_threads_policy',
@@ -45,7 +45,7 @@ _FLAVORS_ALONE = (
 )
 _IMAGE_PROPERTIES = (*_READ_FROM_IMAGES, *_READ_FROM_FLAVORS)
 _EXTRA_SPECS = (
-    *_FLAVORS_ALONE,
+    *_FLAVOR_ONLY_KEYS,
     *(
         name.replace('_', ':', 1)
         for name in _IMAGE_PROPERTIES
@@ -56,7 +56,7 @@ _CELL_NUMBER = re.compile(r'\.[0-9]+$')
 
 
 def image(items: Iterable[str]) -> estate.Image:
-    """Read ``KEY=VALUE`` items. Most properties change nothing, and pass."""
+    """Parse ``KEY=VALUE`` image properties, and refuse likely mistakes."""
     pairs = fields.pairs(items)
     for key in pairs:
         spec = key.replace('hw_', 'hw:', 1)
@@ -67,32 +67,32 @@ def image(items: Iterable[str]) -> estate.Image:
                 f'{key} would be ignored here; give {spec} in the flavor '
                 f'instead'
             )
-        if spec in _FLAVORS_ALONE:
+        if spec in _FLAVOR_ONLY_KEYS:
             raise errors.InputError(
                 f'{key} is not an image property; give {spec} in the flavor'
             )
-        if meant := _near_miss(key, _IMAGE_PROPERTIES):
+        if meant := _closest_name(key, _IMAGE_PROPERTIES):
             raise errors.InputError(
                 f'{key!r} is not an image property (did you mean {meant}?)'
             )
     return tuple(sorted(pairs.items()))
 
 
-def doubts(extra_specs: Mapping[str, str]) -> Iterator[str]:
-    """Keys that Nova may store, but that cannot do what was meant."""
+def warnings(extra_specs: Mapping[str, str]) -> Iterator[str]:
+    """Yield a warning for each extra spec that looks like a typo."""
     for key in extra_specs:
         trait = key.partition(':')[2] if key.startswith('trait') else ''
         if trait.startswith('CUSTOM_EPYC_') and trait not in traits.ALL:
-            meant = _near_miss(trait, traits.ALL)
+            meant = _closest_name(trait, traits.ALL)
             hint = f' (did you mean {meant}?)' if meant else ''
             yield f'nova-epyc gives no host the trait {trait}{hint}'
         elif not spelling.is_ours(key) and (
-            meant := _near_miss(key, _EXTRA_SPECS)
+            meant := _closest_name(key, _EXTRA_SPECS)
         ):
             yield f'{key!r} has no effect (did you mean {meant}?)'
 
 
-def _near_miss(key: str, names: Iterable[str]) -> str | None:
+def _closest_name(key: str, names: Iterable[str]) -> str | None:
     key, by_case = _CELL_NUMBER.sub('', key), {n.lower(): n for n in names}
     near = difflib.get_close_matches(key.lower(), by_case, 1, 0.88)
     return by_case[near[0]] if near and by_case[near[0]] != key else None

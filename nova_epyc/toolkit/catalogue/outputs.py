@@ -112,7 +112,7 @@ def from_json(text: str, start: int) -> Output | None:
         fields.record(item.items()) if isinstance(item, dict) else {}
         for item in items
     ]
-    return Output(_folded(rows), end)
+    return Output(_as_flavors(rows), end)
 
 
 def from_table(text: str, start: int) -> Output | None:
@@ -126,10 +126,10 @@ def from_table(text: str, start: int) -> Output | None:
             continue
         inner = line[1:].removesuffix('|')
         headings = list(map(fields.name_of, inner.split('|')))
-        if not names or _is_shown(headings) or 'vcpus' in headings[1:]:
-            records += _folded(rows)
+        if not names or _is_show_table(headings) or 'vcpus' in headings[1:]:
+            records += _as_flavors(rows)
             names, rows = headings, []
-            if len(names) > 2 or _is_shown(names):
+            if len(names) > 2 or _is_show_table(names):
                 continue
             # The top of a `flavor show` was not copied.
             names = ['field', 'value']
@@ -142,16 +142,16 @@ def from_table(text: str, start: int) -> Output | None:
                 rows[-1][name] = rows[-1].get(name, '') + cell
         else:
             rows.append(row)
-    return Output([*records, *_folded(rows)], match.end())
+    return Output([*records, *_as_flavors(rows)], match.end())
 
 
-def _is_shown(names: Sequence[str]) -> bool:
+def _is_show_table(names: Sequence[str]) -> bool:
     return sorted(names) in (['field', 'value'], ['property', 'value'])
 
 
-def _folded(rows: list[Record]) -> list[Record]:
-    """One flavor for the rows of a ``flavor show``; else one for each."""
-    if not rows or not _is_shown(list(rows[0])):
+def _as_flavors(rows: list[Record]) -> list[Record]:
+    """Return one record for a ``flavor show`` table, or one for each row."""
+    if not rows or not _is_show_table(list(rows[0])):
         return rows
     found: Record = {}
     name = ''
@@ -168,7 +168,7 @@ def _folded(rows: list[Record]) -> list[Record]:
 
 
 def from_yaml(text: str, start: int) -> Output | None:
-    """One flavor, so that a fault in a list spoils no other."""
+    """Read one YAML flavor, so that a fault in a list spoils no other."""
     first = _YAML_KEY.match(text, start)
     if not first or fields.name_of(first[2]) not in fields.KNOWN:
         return None

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Follows ``openstack flavor create``, ``set`` and ``unset``. Runs nothing."""
+"""Reads ``openstack flavor create``, ``set`` and ``unset``. Runs nothing."""
 
 import argparse
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from nova_epyc import errors
 from nova_epyc.toolkit.catalogue import fields
 from nova_epyc.toolkit.catalogue.fields import Record
 
-#: From the start of a line, with any prompt, to the end of its last line.
+#: Matches a flavor command, with any prompt and continuation lines.
 COMMAND = re.compile(
     r'.{0,200}?\b(flavor +(?:create|set|unset) (?:\\\n(?: *+> )?|.)*+)\n'
 )
-_UNREAD = (
+_IGNORED_OPTIONS = (
     '--description',
     '--id',
     '--project',
@@ -32,7 +32,7 @@ _UNREAD = (
 
 
 class _Options(argparse.ArgumentParser):
-    """The client's, with its defaults."""
+    """The options of ``openstack flavor``, with the client's defaults."""
 
     def __init__(self) -> None:
         super().__init__(add_help=False)
@@ -45,14 +45,17 @@ class _Options(argparse.ArgumentParser):
         self.add_argument('--property', action='append', default=[])
         self.add_argument('--no-property', action='store_true')
         self.add_argument('--public', '--private', action='store_true')
-        self.add_argument(*_UNREAD)
+        self.add_argument(*_IGNORED_OPTIONS)
 
     def error(self, message: str) -> NoReturn:
         raise errors.InputError(message)
 
 
-def follow(line: str, earlier: Sequence[Record]) -> list[Record]:
-    """The flavors that a line creates. It may change the earlier ones."""
+def read_commands(line: str, earlier: Sequence[Record]) -> list[Record]:
+    """Return the flavors that a line creates, and apply its other changes.
+
+    :param earlier: The records that ``set`` and ``unset`` may change.
+    """
     lexer = shlex.shlex(
         re.sub(r'\\\n(?: *> )?', '', line), posix=True, punctuation_chars=True
     )

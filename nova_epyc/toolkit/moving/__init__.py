@@ -1,2 +1,2 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Plans moves of guests, prints them for other tools, and makes them."""
+"""Plans migrations, exports them for other tools, and runs them."""

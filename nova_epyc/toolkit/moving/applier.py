@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Carries plans out, a move at a time, in a cloud that others also change."""
+"""Runs a plan one move at a time, in a cloud that others also change."""
 
 from collections.abc import Callable, Collection, Sequence
 import dataclasses
@@ -10,31 +10,31 @@ from nova_epyc.core import words
 from nova_epyc.core.topology import cpuset
 from nova_epyc.toolkit.cloud import estate
 from nova_epyc.toolkit.moving import mover
-from nova_epyc.toolkit.moving.sketch import Resident
-from nova_epyc.toolkit.moving.sketch import Sketch
-from nova_epyc.toolkit.moving.sketch import Step
-from nova_epyc.toolkit.moving.sketch import loss
+from nova_epyc.toolkit.moving.planned import PlannedCloud
+from nova_epyc.toolkit.moving.planned import PlannedGuest
+from nova_epyc.toolkit.moving.planned import Step
+from nova_epyc.toolkit.moving.planned import loss
 
-#: It stops after so many failed moves, or unusable plans in a row.
-_SETBACKS = 3
-#: Two of the resource tracker's periodic audits, at Nova's default interval.
-_SETTLING_SECONDS = 130
+#: A run stops after this many failed moves, or stale plans in a row.
+_MAX_FAILURES = 3
+#: Two periodic audits of the resource tracker, at Nova's default interval.
+_IDLE_TIMEOUT_SECONDS = 130
 
 
 class Attempt(NamedTuple):
     step: Step
-    #: None if the guest arrived.
+    #: Why the move failed, or None if the guest arrived.
     failure: str | None
 
 
 @dataclasses.dataclass
 class Applier:
     mover: mover.Mover
-    #: Reads the cloud as it is now.
+    #: Returns a fresh snapshot of the cloud.
     read: Callable[[], estate.Estate]
-    #: Tells the operator of progress.
+    #: Shows the operator a line of progress.
     say: Callable[[str], None]
-    #: Asks the operator a question.
+    #: Asks the operator a question, and returns whether the answer is yes.
     agrees: Callable[[str], bool]
     attempts: list[Attempt] = dataclasses.field(default_factory=list)
 
@@ -44,23 +44,26 @@ class Applier:
 
     @property
     def failed(self) -> set[str]:
-        """The guests that a new plan should leave alone."""
+        """Return the ids of the guests whose move failed in this run."""
         return {each.step.guest.id for each in self.attempts if each.failure}
 
     def run(
         self, plan: Callable[[estate.Estate], Sequence[Step]]
     ) -> estate.Estate:
-        """Return the cloud as the last move left it.
+        """Plan and move until done, and return a snapshot of the result.
 
-        :param plan: Makes a plan and shows it.
-        :raises MoveError: if it has to stop.
+        :param plan: Makes a plan from a snapshot, and shows it.
+        :raises MoveError: if the run has to stop.
         """
         cloud = self._resume(self.read())
         steps = plan(cloud)
         # Tenants may take the room as fast as it is made.
-        most, setbacks = 2 * len(steps) + _SETBACKS, 0
+        most, stale_plans = 2 * len(steps) + _MAX_FAILURES, 0
         while steps:
-            if len(self.attempts) + len(steps) > most or setbacks == _SETBACKS:
+            if (
+                len(self.attempts) + len(steps) > most
+                or stale_plans == _MAX_FAILURES
+            ):
                 raise errors.MoveError('the cloud keeps changing')
             self._check_same_cloud(steps[0].guest.id)
             if not self.agrees(f'Make {words.count(len(steps), "move")}?'):
@@ -69,29 +72,31 @@ class Applier:
             cloud, change = self._follow(steps)
             if not change:
                 break
-            if len(self.failed) == _SETBACKS:
-                raise errors.MoveError(f'{_SETBACKS} moves have failed')
-            setbacks = 0 if len(self.attempts) > tried else setbacks + 1
+            if len(self.failed) == _MAX_FAILURES:
+                raise errors.MoveError(f'{_MAX_FAILURES} moves have failed')
+            stale_plans = 0 if len(self.attempts) > tried else stale_plans + 1
             self.say(f'Planning again, because {change}.')
             steps = plan(cloud)
         return cloud
 
     def _resume(self, cloud: estate.Estate) -> estate.Estate:
-        """Finish what an earlier run began, and let other moves end."""
+        """Finish the moves of an earlier run, and wait for any others."""
         known = {guest.id for host in cloud.hosts for guest in host.guests}
-        intents = [i for i in self.mover.journal.read() if i.guest in known]
-        for intent in intents:
-            guest = intent.guest
+        records = [i for i in self.mover.journal.read() if i.guest in known]
+        for record in records:
+            guest = record.guest
             self._check_same_cloud(guest)
             self.say(
                 f'Checking the move of {guest} that an earlier run began.'
             )
-            failure = self.mover.finish(intent, self._ask_to_confirm)
+            failure = self.mover.finish(record, self._ask_to_confirm)
             self.say(f'{guest}: {failure or "done"}')
-            self.mover.journal.drop(intent)
-        if intents:
+            self.mover.journal.drop(record)
+        if records:
             cloud = self.read()
-        return self._settled(cloud, [host.name for host in cloud.hosts])
+        return self._wait_until_idle(
+            cloud, [host.name for host in cloud.hosts]
+        )
 
     def _ask_to_confirm(self, guest: str) -> None:
         if not self.agrees(f'Confirm the cold move of {guest}?'):
@@ -108,7 +113,7 @@ class Applier:
     def _follow(
         self, steps: Sequence[Step]
     ) -> tuple[estate.Estate, str | None]:
-        """Return the cloud, and any change that ended the plan early."""
+        """Make the moves; return a snapshot, and why they stopped early."""
         # The operator may have taken long to answer.
         cloud = self.read()
         for number, step in enumerate(steps, 1):
@@ -130,37 +135,37 @@ class Applier:
             if failure:
                 self.say(f'{guest} did not move: {failure}')
             hosts = step.source, str(step.destination)
-            cloud = self._settled(self.read(), hosts)
+            cloud = self._wait_until_idle(self.read(), hosts)
             if change := _change_after(step, cloud, failure):
                 return cloud, change
         return cloud, None
 
-    def _settled(
+    def _wait_until_idle(
         self, cloud: estate.Estate, names: Collection[str]
     ) -> estate.Estate:
-        """The cloud, once each of these hosts has been seen at rest."""
-        waiting = _unsettled(cloud, set(names))
+        """Wait until each named host has been idle; return a snapshot."""
+        waiting = _busy_hosts(cloud, set(names))
         if not waiting:
             return cloud
         self.say(
             f'Waiting for Nova to finish with {", ".join(sorted(waiting))}.'
         )
 
-        def at_rest() -> bool:
+        def are_idle() -> bool:
             nonlocal cloud, waiting
             cloud = self.read()
-            waiting = _unsettled(cloud, waiting)
+            waiting = _busy_hosts(cloud, waiting)
             return not waiting
 
-        if not mover.wait_until(at_rest, _SETTLING_SECONDS):
+        if not mover.wait_until(are_idle, _IDLE_TIMEOUT_SECONDS):
             self.say(
                 f'Going on without waiting for {", ".join(sorted(waiting))}.'
             )
         return cloud
 
 
-def _unsettled(cloud: estate.Estate, names: set[str]) -> set[str]:
-    """Hosts with a move in progress, or that still count a guest that left."""
+def _busy_hosts(cloud: estate.Estate, names: set[str]) -> set[str]:
+    """Return the named hosts that migrate, or count a guest that left."""
     return {
         host.name
         for host in cloud.hosts
@@ -174,29 +179,29 @@ def _unsettled(cloud: estate.Estate, names: set[str]) -> set[str]:
     }
 
 
-def _find(sketch: Sketch, guest: str) -> Resident | None:
-    residents = (r for site in sketch.sites.values() for r in site.residents)
-    return next((each for each in residents if each.guest.id == guest), None)
+def _find_guest(planned: PlannedCloud, guest: str) -> PlannedGuest | None:
+    guests = (g for host in planned.hosts.values() for g in host.guests)
+    return next((each for each in guests if each.record.id == guest), None)
 
 
-def _around(step: Step, cloud: estate.Estate) -> Sketch:
+def _source_and_destination(step: Step, cloud: estate.Estate) -> PlannedCloud:
     names = step.source, step.destination
-    return Sketch.of(host for host in cloud.hosts if host.name in names)
+    return PlannedCloud.of(host for host in cloud.hosts if host.name in names)
 
 
 def _change_before(step: Step, cloud: estate.Estate) -> str | None:
-    """Why a step would no longer do what its plan counts on, if so."""
-    sketch, guest = _around(step, cloud), step.guest
-    now = _find(sketch, guest.id)
+    """Return what has changed since a step was planned, or None."""
+    planned, guest = _source_and_destination(step, cloud), step.guest
+    now = _find_guest(planned, guest.id)
     if (
         not now
-        or now.guest.task
+        or now.record.task
         or now.obstacle(step.method)
-        or (now.host.name, now.guest.state) != (step.source, guest.state)
+        or (now.compute.name, now.record.state) != (step.source, guest.state)
     ):
         return f'{guest.id} has changed'
-    targets = sketch.targets(now)
-    again = sketch.step(now, step.method, targets[0]) if targets else None
+    targets = planned.targets(now)
+    again = planned.step(now, step.method, targets[0]) if targets else None
     if not (isinstance(again, Step) and _same_pins(step, again)):
         return f'{step.destination} has changed'
     if again.source_free != step.source_free:
@@ -205,42 +210,43 @@ def _change_before(step: Step, cloud: estate.Estate) -> str | None:
 
 
 def _same_pins(planned: Step, again: Step) -> bool:
-    assert planned.landing and again.landing
-    return not planned.landing.foretold or (
-        again.landing.foretold
-        and again.landing.assignment.owned == planned.landing.assignment.owned
+    assert planned.claim and again.claim
+    return not planned.claim.pins_known or (
+        again.claim.pins_known
+        and again.claim.assignment.owned == planned.claim.assignment.owned
     )
 
 
 def _change_after(
     step: Step, cloud: estate.Estate, failure: str | None
 ) -> str | None:
-    """How a move's result differs from its plan, if it does.
+    """Return how a move's result differs from its plan, or None.
 
-    :raises MoveError: if the guest is the worse for it.
+    :raises MoveError: if the guest is in ERROR or worse aligned, or if the
+        database does not show the move.
     """
     guest = step.guest.id
-    now = _find(_around(step, cloud), guest)
-    if now and now.guest.state == 'error':
-        raise errors.MoveError(f'{guest} is in ERROR on {now.host.name}')
+    now = _find_guest(_source_and_destination(step, cloud), guest)
+    if now and now.record.state == 'error':
+        raise errors.MoveError(f'{guest} is in ERROR on {now.compute.name}')
     if failure:
         return 'a move failed'
-    if now and now.host.name == step.source and not now.guest.move:
+    if now and now.compute.name == step.source and not now.record.move:
         raise errors.MoveError(
             f"Nova's API has moved {guest}, but the database has not: the "
             f'credentials and nova.conf must be of the same cloud'
         )
-    if not now or now.host.name != step.destination:
+    if not now or now.compute.name != step.destination:
         return f'{guest} has changed'
-    assert step.landing
-    planned = step.landing
-    if not planned.foretold or (
-        now.guest.assignment.owned == planned.assignment.owned
+    assert step.claim
+    expected = step.claim
+    if not expected.pins_known or (
+        now.record.assignment.owned == expected.assignment.owned
     ):
         return None
-    if not step.loss and loss(step.resident.standing, now.standing):
+    if not step.loss and loss(step.planned_guest.alignment, now.alignment):
         raise errors.MoveError(
-            f'{guest} got other CPUs than planned on {now.host.name}, and is '
-            f'worse aligned'
+            f'{guest} got other CPUs than planned on {now.compute.name}, '
+            f'and is worse aligned'
         )
     return f'{guest} got other CPUs than planned'

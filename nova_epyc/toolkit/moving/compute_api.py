@@ -7,10 +7,10 @@ from urllib import parse
 from nova_epyc import errors
 from nova_epyc.toolkit.cloud import estate
 
-#: From this one on, the API has no way to force a host.
+#: From this microversion on, the API cannot force a host.
 MICROVERSION = '2.68'
 
-# Nova answers so when it will not move this one guest.
+# With these statuses, Nova refuses to move just this guest.
 _REFUSALS = (400, 404, 409, 500)
 _ENDED = (*estate.MOVE_OVER, 'finished')
 
@@ -26,18 +26,18 @@ class ApiMigration(NamedTuple):
     kind: str
     status: str
     destination: str | None
-    #: In UTC, as ISO 8601 with no zone.
+    #: When the migration began: UTC, in ISO 8601 with no zone.
     created_at: str
 
     @property
     def ended(self) -> bool:
-        """A cold move that has ``finished`` only waits to be confirmed."""
+        """Return whether the migration is over, or awaits confirmation."""
         return self.status in _ENDED
 
 
 class ComputeApi:
     def __init__(self, cloud: str | None) -> None:
-        """:param cloud: Its name in clouds.yaml, or None for ``OS_*``."""
+        """Connect to a cloud from clouds.yaml, or by ``OS_*`` if None."""
         # These take a second to import, and only --apply needs them.
         from keystoneauth1.exceptions import ClientException
         import openstack
@@ -54,7 +54,7 @@ class ComputeApi:
             ) from None
 
     def server(self, guest: str) -> ApiServer | None:
-        """None if the cloud has no such server."""
+        """Return a server's host and states, or None if it does not exist."""
         response = self._call('GET', _path(guest), allowed=(404,))
         if not response.ok:
             return None
@@ -71,7 +71,7 @@ class ComputeApi:
         )
 
     def migrations(self, guest: str) -> list[ApiMigration]:
-        """Oldest first."""
+        """Return a server's migrations, oldest first."""
         query = parse.urlencode({'instance_uuid': guest})
         rows = self._call('GET', f'/os-migrations?{query}').json()[
             'migrations'
@@ -88,7 +88,7 @@ class ComputeApi:
         ]
 
     def migrate(self, guest: str, host: str, *, live: bool) -> str | None:
-        """Ask the scheduler for a host. Return Nova's refusal, if any."""
+        """Start a migration to a host. Return Nova's refusal, if any."""
         if live:
             body = {'host': host, 'block_migration': 'auto'}
             return self._act(guest, {'os-migrateLive': body})
@@ -101,7 +101,7 @@ class ComputeApi:
         response = self._call(
             'POST', f'{_path(guest)}/action', body, _REFUSALS
         )
-        return None if response.ok else _complaint(response)
+        return None if response.ok else _fault_message(response)
 
     def _call(
         self,
@@ -125,8 +125,9 @@ class ComputeApi:
                 f"cannot reach Nova's API: {error}"
             ) from None
         if not (response.ok or response.status_code in allowed):
+            reason = _fault_message(response)
             raise errors.InputError(
-                f"Nova's API refused {method} {path}: {_complaint(response)}"
+                f"Nova's API refused {method} {path}: {reason}"
             )
         return response
 
@@ -135,7 +136,7 @@ def _path(guest: str) -> str:
     return f'/servers/{parse.quote(guest, safe="")}'
 
 
-def _complaint(response: Any) -> str:
+def _fault_message(response: Any) -> str:
     try:
         [fault] = response.json().values()
         return ' '.join(fault['message'].split())

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Plans moves that win whole units back, and says what they would change."""
+"""Plans moves that free whole CCDs and CCXs, and counts what they gain."""
 
 from collections.abc import Collection, Sequence
 import dataclasses
@@ -13,23 +13,23 @@ from nova_epyc.toolkit.cloud import estate
 from nova_epyc.toolkit.moving import goals
 from nova_epyc.toolkit.moving import greedy
 from nova_epyc.toolkit.moving import search
-from nova_epyc.toolkit.moving.sketch import Sketch
-from nova_epyc.toolkit.moving.sketch import Step
+from nova_epyc.toolkit.moving.planned import PlannedCloud
+from nova_epyc.toolkit.moving.planned import Step
 
-#: The default budget, as a share of the guests.
+#: The default limit on moves, as a percentage of the guests.
 PERCENT_MOVED = 3
 
 
 class Figures(NamedTuple):
-    """Of the hosts that take guests."""
+    """Totals over the hosts that are enabled and up."""
 
-    #: The goal's: free CCDs, or how many of its flavor would boot.
+    #: Free CCDs or, for a goal with a flavor, how many of it would boot.
     room: int
     free_ccds: int
     free_ccxs: int
     stranded: int
     aligned: int
-    #: The pinned guests on hosts whose L3 domains are known.
+    #: The number of pinned guests on hosts whose L3 domains are known.
     pinned: int
 
 
@@ -39,53 +39,53 @@ class Proposal(NamedTuple):
     after: Figures
 
 
-def guests(cloud: estate.Estate) -> int:
+def count_guests(cloud: estate.Estate) -> int:
     return len({guest.id for host in cloud.hosts for guest in host.guests})
 
 
 def default_budget(cloud: estate.Estate) -> int:
-    return math.ceil(guests(cloud) * PERCENT_MOVED / 100)
+    return math.ceil(count_guests(cloud) * PERCENT_MOVED / 100)
 
 
 def plan(
     cloud: estate.Estate, goal: goals.Goal, avoided: Collection[str] = ()
 ) -> Proposal:
-    start = Sketch.of(cloud.hosts, avoided)
+    start = PlannedCloud.of(cloud.hosts, avoided)
     steps = search.improve(start, goal, greedy.plan(start, goal))
     return Proposal(
         steps, figures(start, goal), figures(start.after(steps), goal)
     )
 
 
-def figures(sketch: Sketch, goal: goals.Goal) -> Figures:
-    sites = [s for s in sketch.sites.values() if not s.host.unavailable]
+def figures(cloud: PlannedCloud, goal: goals.Goal) -> Figures:
+    hosts = [h for h in cloud.hosts.values() if not h.compute.unavailable]
     usage = capacity.total(
         (
             capacity.of_host(
                 dataclasses.replace(
-                    site.host,
-                    nodes=tuple(site.ledger.nodes),
-                    guests=tuple(each.guest for each in site.residents),
+                    host.compute,
+                    nodes=tuple(host.ledger.nodes),
+                    guests=tuple(each.record for each in host.guests),
                 ),
                 {},
             )
-            for site in sites
+            for host in hosts
         ),
         (),
     )
-    standings = {
-        each.guest.id: each.standing
-        for site in sites
-        for each in site.residents
-        if each.standing
+    alignments = {
+        each.record.id: each.alignment
+        for host in hosts
+        for each in host.guests
+        if each.alignment
     }
     return Figures(
-        goal.total(sketch),
+        goal.total(cloud),
         usage.free_ccds,
         usage.free_ccxs,
         usage.stranded,
-        sum(each.aligned for each in standings.values()),
-        len(standings),
+        sum(each.aligned for each in alignments.values()),
+        len(alignments),
     )
 
 
@@ -95,7 +95,11 @@ def if_packing(
     avoided: Collection[str],
     actual: Proposal,
 ) -> tuple[list[str], Proposal] | None:
-    """A better plan that ``pack_unmarked_guests`` would allow, and where."""
+    """Plan again as if every host had ``pack_unmarked_guests``.
+
+    :returns: The hosts that need the option and the new plan, or None if that
+        plan is no better than ``actual``.
+    """
     lacking = {
         host.name
         for host in cloud.hosts
@@ -121,13 +125,13 @@ def if_packing(
     needed = lacking.intersection(
         step.destination for step in other.steps if _is_plain(step.guest)
     )
-    if needed and _merit(other, goal) > _merit(actual, goal):
+    if needed and _score(other, goal) > _score(actual, goal):
         return sorted(needed), other
     return None
 
 
 def _is_plain(guest: estate.Guest) -> bool:
-    """Whether it has pins that Nova chooses."""
+    """Return whether a guest is pinned without ``hw:l3_pinning``."""
     try:
         return (
             bool(guest.assignment.pinned) and not guest.request().spec.pins_l3
@@ -136,6 +140,6 @@ def _is_plain(guest: estate.Guest) -> bool:
         return False
 
 
-def _merit(proposal: Proposal, goal: goals.Goal) -> tuple[int, ...]:
+def _score(proposal: Proposal, goal: goals.Goal) -> tuple[int, ...]:
     after = proposal.after
-    return *goal.worth(after.room, after.aligned), -len(proposal.steps)
+    return *goal.score(after.room, after.aligned), -len(proposal.steps)

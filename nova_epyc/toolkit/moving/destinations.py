@@ -10,127 +10,134 @@ from typing import NamedTuple
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.toolkit.cloud import admission
 from nova_epyc.toolkit.moving import goals
-from nova_epyc.toolkit.moving import sketch
-from nova_epyc.toolkit.moving.sketch import Method
-from nova_epyc.toolkit.moving.sketch import Resident
-from nova_epyc.toolkit.moving.sketch import Site
-from nova_epyc.toolkit.moving.sketch import Sketch
-from nova_epyc.toolkit.moving.sketch import Step
+from nova_epyc.toolkit.moving import planned
+from nova_epyc.toolkit.moving.planned import Method
+from nova_epyc.toolkit.moving.planned import PlannedCloud
+from nova_epyc.toolkit.moving.planned import PlannedGuest
+from nova_epyc.toolkit.moving.planned import PlannedHost
+from nova_epyc.toolkit.moving.planned import Step
 
 
-class _Bid(NamedTuple):
-    """What it costs a site to take a guest. Lower is better."""
+class _Candidate(NamedTuple):
+    """The cost of sending a guest to one host. Lower sorts first, and wins."""
 
     room_lost: int
     needless_domains: int
-    #: Fill the fullest hosts, and leave the others to be emptied.
+    #: Free CPUs after the move. Filling full hosts lets others be emptied.
     cpus_left: int
     name: str
 
 
-class PricedStep(NamedTuple):
+class StepWithCost(NamedTuple):
     step: Step
-    #: The room that the destination loses.
-    price: int
+    #: How much of the goal's room the destination loses.
+    cost: int
 
 
 @dataclasses.dataclass
-class _Book:
-    """The bids of one region's sites for one request."""
+class _Ranking:
+    """The candidate hosts of one cell and zone, for one request."""
 
-    #: In order. The sites of a kind suit the same guests, groups apart.
-    by_kind: dict[Hashable, list[_Bid]] = dataclasses.field(
+    #: Sorted candidates, by kind of host. Apart from server groups, hosts of
+    #: one kind accept the same guests.
+    by_kind: dict[Hashable, list[_Candidate]] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(list)
     )
-    by_name: dict[str, tuple[Hashable, _Bid]] = dataclasses.field(
+    by_name: dict[str, tuple[Hashable, _Candidate]] = dataclasses.field(
         default_factory=dict
     )
-    #: How much of the region's history it has seen.
+    #: How many entries of the region's history have been applied.
     seen: int = 0
 
 
 class Destinations:
-    """Follows a plan as it grows. Only a site that changed bids again."""
+    """Ranks hosts as a plan grows, and ranks again only those that change."""
 
-    def __init__(self, start: Sketch, goal: goals.Goal) -> None:
-        self.sites = dict(start.sites)
-        self._sketch = Sketch(self.sites, start.avoided)
+    def __init__(self, start: PlannedCloud, goal: goals.Goal) -> None:
+        self.hosts = dict(start.hosts)
+        self._sketch = PlannedCloud(self.hosts, start.avoided)
         self._goal = goal
-        self._books: dict[Hashable, _Book] = collections.defaultdict(_Book)
-        #: For each region, the name of each site as it came or changed.
+        self._rankings: dict[Hashable, _Ranking] = collections.defaultdict(
+            _Ranking
+        )
+        #: For each cell and zone, the names of hosts in the order of their
+        #: changes.
         self._history: dict[Hashable, list[str]] = collections.defaultdict(
             list
         )
-        self.update(start.sites)
+        self.update(start.hosts)
 
-    def update(self, changed: Mapping[str, Site]) -> None:
-        self.sites.update(changed)
-        for site in changed.values():
-            self._history[self._sketch.region(site)].append(site.name)
+    def update(self, changed: Mapping[str, PlannedHost]) -> None:
+        self.hosts.update(changed)
+        for host in changed.values():
+            self._history[self._sketch.region(host)].append(host.name)
 
     def best(
-        self, resident: Resident, trial: Mapping[str, Site]
-    ) -> PricedStep | None:
-        """The cheapest safe move.
+        self, guest: PlannedGuest, trial: Mapping[str, PlannedHost]
+    ) -> StepWithCost | None:
+        """Return a guest's cheapest safe move, or None if it has none.
 
-        :param trial: Sites as some moves that are not yet certain leave them.
+        :param trial: The hosts that tentative moves have changed.
         """
-        for method in self._goal.methods(resident):
-            if choice := self._best_by(method, resident, trial):
+        for method in self._goal.methods(guest):
+            if choice := self._best_by(method, guest, trial):
                 return choice
         return None
 
     def _best_by(
-        self, method: Method, resident: Resident, trial: Mapping[str, Site]
-    ) -> PricedStep | None:
-        ask, source = resident.ask(method), resident.host.name
-        bids = [
+        self,
+        method: Method,
+        guest: PlannedGuest,
+        trial: Mapping[str, PlannedHost],
+    ) -> StepWithCost | None:
+        ask, source = guest.ask(method), guest.compute.name
+        candidates = [
             found[1]
-            for site in trial.values()
-            if site.name != source and (found := self._bid(site, ask))
+            for host in trial.values()
+            if host.name != source and (found := self._candidate(host, ask))
         ]
-        book = self._book(sketch.region_of(resident.host), ask)
-        for kind in book.by_kind.values():
-            for bid in kind:
+        ranking = self._ranking(planned.region_of(guest.compute), ask)
+        for kind in ranking.by_kind.values():
+            for candidate in kind:
                 if not (
-                    bid.name == source
-                    or bid.name in trial
-                    or self.sites[bid.name].bars(resident)
+                    candidate.name == source
+                    or candidate.name in trial
+                    or self.hosts[candidate.name].group_is_full(guest)
                 ):
-                    bids.append(bid)
+                    candidates.append(candidate)
                     break
-        now = Sketch(collections.ChainMap(dict(trial), self.sites))
-        for bid in sorted(bids):
-            step = now.step(resident, method, now.sites[bid.name])
+        now = PlannedCloud(collections.ChainMap(dict(trial), self.hosts))
+        for candidate in sorted(candidates):
+            step = now.step(guest, method, now.hosts[candidate.name])
             if isinstance(step, Step) and goals.is_safe(step):
-                return PricedStep(step, bid.room_lost)
+                return StepWithCost(step, candidate.room_lost)
         return None
 
-    def _book(self, region: Hashable, ask: admission.Ask) -> _Book:
-        book, history = self._books[region, ask], self._history[region]
-        for name in dict.fromkeys(history[book.seen :]):
-            if old := book.by_name.pop(name, None):
-                bids = book.by_kind[old[0]]
-                del bids[bisect.bisect_left(bids, old[1])]
-            if new := self._bid(self.sites[name], ask):
-                book.by_name[name] = new
-                bisect.insort(book.by_kind[new[0]], new[1])
-        book.seen = len(history)
-        return book
+    def _ranking(self, region: Hashable, ask: admission.Ask) -> _Ranking:
+        ranking, history = self._rankings[region, ask], self._history[region]
+        for name in dict.fromkeys(history[ranking.seen :]):
+            if old := ranking.by_name.pop(name, None):
+                candidates = ranking.by_kind[old[0]]
+                del candidates[bisect.bisect_left(candidates, old[1])]
+            if new := self._candidate(self.hosts[name], ask):
+                ranking.by_name[name] = new
+                bisect.insort(ranking.by_kind[new[0]], new[1])
+        ranking.seen = len(history)
+        return ranking
 
-    def _bid(
-        self, site: Site, ask: admission.Ask
-    ) -> tuple[Hashable, _Bid] | None:
-        landing = site.landing(ask)
-        if isinstance(landing, Refusal) or not landing.foretold:
+    def _candidate(
+        self, host: PlannedHost, ask: admission.Ask
+    ) -> tuple[Hashable, _Candidate] | None:
+        claim = host.expected_claim(ask)
+        if isinstance(claim, Refusal) or not claim.pins_known:
             return None
-        got, standing = landing.assignment, landing.standing
-        after = site.ledger.take(got)
+        got, alignment = claim.assignment, claim.alignment
+        after = host.ledger.take(got)
         room = self._goal.room
         pages = tuple(cell.page_size for cell in got.cells)
-        return (site.ledger.allocator, standing, pages), _Bid(
-            room(site.host, site.ledger) - room(site.host, after),
-            standing.needless if standing else 0,
+        return (host.ledger.allocator, alignment, pages), _Candidate(
+            room(host.compute, host.ledger) - room(host.compute, after),
+            alignment.needless if alignment else 0,
             after.free.bit_count(),
-            site.name,
+            host.name,
         )

@@ -9,11 +9,11 @@ from nova_epyc.core.allocation.refusals import Code
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.toolkit.cloud import admission
 from nova_epyc.toolkit.cloud import estate
-from nova_epyc.toolkit.moving.sketch import Method
-from nova_epyc.toolkit.moving.sketch import Resident
-from nova_epyc.toolkit.moving.sketch import Site
-from nova_epyc.toolkit.moving.sketch import Sketch
-from nova_epyc.toolkit.moving.sketch import Step
+from nova_epyc.toolkit.moving.planned import Method
+from nova_epyc.toolkit.moving.planned import PlannedCloud
+from nova_epyc.toolkit.moving.planned import PlannedGuest
+from nova_epyc.toolkit.moving.planned import PlannedHost
+from nova_epyc.toolkit.moving.planned import Step
 
 _ALTERNATIVES = 3
 
@@ -24,82 +24,84 @@ def plan(
     avoided: Collection[str] = (),
     *,
     cold: bool = True,
-    spared: Collection[str] = (),
-    progress: Callable[[Sequence[Resident]], Iterable[Resident]] = iter,
+    excluded: Collection[str] = (),
+    progress: Callable[
+        [Sequence[PlannedGuest]], Iterable[PlannedGuest]
+    ] = iter,
 ) -> list[Step]:
-    """A step for each guest of the sources.
+    """Return a step for each guest on the source hosts.
 
     :param cold: Whether the cold moves will be made, and so take up room.
-    :param spared: Guests that have just failed to move.
+    :param excluded: The ids of guests that have just failed to move.
     """
-    planner = _Planner(Sketch.of(cloud.hosts, {*sources, *avoided}))
+    planner = _Planner(PlannedCloud.of(cloud.hosts, {*sources, *avoided}))
     # A guest in mid-move is listed twice.
-    residents = {
-        each.guest.id: each
+    guests = {
+        each.record.id: each
         for name in sources
-        for each in planner.sketch.sites[name].residents
+        for each in planner.cloud.hosts[name].guests
     }
     steps = []
-    for resident in progress(sorted(residents.values(), key=_turn)):
-        if resident.guest.id in spared:
-            step = Step(resident, Method.NONE, reason='its move has failed')
+    for guest in progress(sorted(guests.values(), key=_order)):
+        if guest.record.id in excluded:
+            step = Step(guest, Method.NONE, reason='its move has failed')
         else:
-            step = planner.step(resident)
+            step = planner.step(guest)
         if step.destination and (cold or step.method is Method.LIVE):
-            planner.sketch = planner.sketch.after([step])
+            planner.cloud = planner.cloud.after([step])
         steps.append(step)
     return steps
 
 
-def _turn(resident: Resident) -> tuple[bool, int, int, str]:
-    """The largest go first, while whole units are left.
+def _order(guest: PlannedGuest) -> tuple[bool, int, int, str]:
+    """Return a sort key that moves large guests while whole CCDs are left.
 
-    Guests whose CPUs Nova may choose go last, since nobody can tell which
-    units they leave whole.
+    Guests whose CPUs Nova chooses go last, because the plan cannot know which
+    CCDs they leave whole.
     """
-    guest = resident.guest
-    stays = all(map(resident.obstacle, (Method.LIVE, Method.COLD)))
+    record = guest.record
+    stays = all(map(guest.obstacle, (Method.LIVE, Method.COLD)))
     return (
-        stays or not guest.request().spec.pins_l3,
-        -guest.assignment.owned.bit_count(),
-        -guest.flavor.memory_mib,
-        guest.id,
+        stays or not record.request().spec.pins_l3,
+        -record.assignment.owned.bit_count(),
+        -record.flavor.memory_mib,
+        record.id,
     )
 
 
 class _Planner:
-    def __init__(self, sketch: Sketch) -> None:
-        self.sketch = sketch
-        self._scores: dict[admission.Ask, dict[Site, scoring.Score]] = {}
+    def __init__(self, cloud: PlannedCloud) -> None:
+        self.cloud = cloud
+        self._scores: dict[
+            admission.Ask, dict[PlannedHost, scoring.Score]
+        ] = {}
 
-    def step(self, resident: Resident) -> Step:
-        not_live = resident.obstacle(Method.LIVE)
-        if resident.guest.move:
-            return Step(resident, Method.WAIT, reason=not_live or '')
-        if not not_live and (step := self._best(resident, Method.LIVE)):
+    def step(self, guest: PlannedGuest) -> Step:
+        not_live = guest.obstacle(Method.LIVE)
+        if guest.record.move:
+            return Step(guest, Method.WAIT, reason=not_live or '')
+        if not not_live and (step := self._best(guest, Method.LIVE)):
             return step
-        if not_cold := resident.obstacle(Method.COLD):
-            why = (
-                not_cold if not_live else self._nearest(resident, Method.LIVE)
-            )
-            return Step(resident, Method.NONE, reason=why)
-        if step := self._best(resident, Method.COLD):
+        if not_cold := guest.obstacle(Method.COLD):
+            why = not_cold if not_live else self._nearest(guest, Method.LIVE)
+            return Step(guest, Method.NONE, reason=why)
+        if step := self._best(guest, Method.COLD):
             return step._replace(reason=not_live or self._why_cold(step))
-        why = self._nearest(resident, Method.COLD)
-        return Step(resident, Method.NONE, reason=why)
+        why = self._nearest(guest, Method.COLD)
+        return Step(guest, Method.NONE, reason=why)
 
-    def _best(self, resident: Resident, method: Method) -> Step | None:
-        ask = resident.ask(method)
+    def _best(self, guest: PlannedGuest, method: Method) -> Step | None:
+        ask = guest.ask(method)
         scores = self._scores.setdefault(ask, {})
         ranked = []
-        for position, site in enumerate(self.sketch.targets(resident)):
-            step = self.sketch.step(resident, method, site)
-            if isinstance(step, Step) and (landing := step.landing):
-                if site not in scores:
-                    got = landing.assignment
-                    scores[site] = site.ledger.score(ask.request, got)
-                harm = bool(step.loss), not landing.foretold
-                ranked.append((harm, scores[site], position, step))
+        for position, host in enumerate(self.cloud.targets(guest)):
+            step = self.cloud.step(guest, method, host)
+            if isinstance(step, Step) and (claim := step.claim):
+                if host not in scores:
+                    got = claim.assignment
+                    scores[host] = host.ledger.score(ask.request, got)
+                harm = bool(step.loss), not claim.pins_known
+                ranked.append((harm, scores[host], position, step))
         best = [
             each[-1] for each in heapq.nsmallest(1 + _ALTERNATIVES, ranked)
         ]
@@ -109,26 +111,28 @@ class _Planner:
         return best[0]._replace(alternatives=others)
 
     def _why_cold(self, step: Step) -> str:
-        """The host that takes it cold has room, so its refusal matters."""
-        site = self.sketch.sites[str(step.destination)]
-        return self._refusal(step.resident, Method.LIVE, site)
+        """Return why a cold move's destination refuses the guest live."""
+        host = self.cloud.hosts[str(step.destination)]
+        return self._refusal(step.planned_guest, Method.LIVE, host)
 
-    def _nearest(self, resident: Resident, method: Method) -> str:
-        sites = self.sketch.targets(resident)
-        if not sites:
+    def _nearest(self, guest: PlannedGuest, method: Method) -> str:
+        hosts = self.cloud.targets(guest)
+        if not hosts:
             return 'no other host is in its cell and availability zone'
-        anew = resident.ask(Method.COLD)
+        cold_ask = guest.ask(Method.COLD)
 
-        def distance(site: Site) -> float:
-            answer = site.landing(anew)
+        def distance(host: PlannedHost) -> float:
+            answer = host.expected_claim(cold_ask)
             return answer.shortfall if isinstance(answer, Refusal) else 0
 
-        return self._refusal(resident, method, min(sites, key=distance))
+        return self._refusal(guest, method, min(hosts, key=distance))
 
-    def _refusal(self, resident: Resident, method: Method, site: Site) -> str:
-        said = f'on {site.name}, {self.sketch.step(resident, method, site)}'
-        ask, layout = resident.ask(method), site.ledger.host_map.host
-        answer, running = site.landing(ask), ask.request.running
+    def _refusal(
+        self, guest: PlannedGuest, method: Method, host: PlannedHost
+    ) -> str:
+        said = f'on {host.name}, {self.cloud.step(guest, method, host)}'
+        ask, layout = guest.ask(method), host.ledger.host_map.host
+        answer, running = host.expected_claim(ask), ask.request.running
         if (
             isinstance(answer, Refusal)
             and answer.code is Code.RUNNING_SHAPE

@@ -7,8 +7,8 @@ import shlex
 
 from nova_epyc import errors
 from nova_epyc.toolkit.moving import compute_api
-from nova_epyc.toolkit.moving.sketch import Method
-from nova_epyc.toolkit.moving.sketch import Step
+from nova_epyc.toolkit.moving.planned import Method
+from nova_epyc.toolkit.moving.planned import Step
 
 WATCHER_ORDER = (
     "Watcher's planner runs two migrations at once, and this plan holds only "
@@ -77,7 +77,7 @@ def _commands(step: Step) -> str:
 
 
 def watcher_actions(steps: Sequence[Step]) -> str:
-    """The ``actions`` parameter of the ``actuator`` strategy."""
+    """Return the steps as JSON ``actions`` for Watcher's ``actuator``."""
     actions = []
     for step in steps:
         if step.method is Method.LIVE and step.guest.state != 'active':

@@ -12,31 +12,32 @@ from nova_epyc.core.flavor.vocabulary import Level
 from nova_epyc.core.topology.cpuset import Mask
 from nova_epyc.toolkit.cloud import admission
 from nova_epyc.toolkit.cloud import estate
-from nova_epyc.toolkit.moving.sketch import Method
-from nova_epyc.toolkit.moving.sketch import Resident
-from nova_epyc.toolkit.moving.sketch import Site
-from nova_epyc.toolkit.moving.sketch import Sketch
-from nova_epyc.toolkit.moving.sketch import Step
+from nova_epyc.toolkit.moving.planned import Method
+from nova_epyc.toolkit.moving.planned import PlannedCloud
+from nova_epyc.toolkit.moving.planned import PlannedGuest
+from nova_epyc.toolkit.moving.planned import PlannedHost
+from nova_epyc.toolkit.moving.planned import Step
 
 
 @dataclasses.dataclass(frozen=True)
 class Goal:
-    """Room for so many of a flavor.
+    """The aim of a plan: room for ``count`` guests of one flavor.
 
-    With no flavor it is the most free CCDs, and then the most aligned guests.
+    With no flavor, the aim is the most free CCDs, and then the most aligned
+    guests.
     """
 
-    #: The most moves, if there is a limit.
+    #: The limit on moves, or None for no limit.
     budget: int | None
     ask: admission.Ask | None = None
     count: int = 1
     #: Whether a guest that cannot move live may be restarted.
     cold: bool = False
     #: The ids of guests that must stay.
-    spared: Collection[str] = ()
+    excluded: Collection[str] = ()
 
     def room(self, host: estate.Compute, ledger: Ledger) -> int:
-        """A host's free CCDs, or how many of the flavor it would boot."""
+        """Count a host's free CCDs, or the guests of the flavor that fit."""
         if self.ask:
             closed = admission.closed(host, self.ask.flavor)
             return 0 if closed else self._counter.count(ledger)
@@ -54,8 +55,10 @@ class Goal:
         assert self.ask
         return FitCounter(self.ask.request)
 
-    def total(self, sketch: Sketch) -> int:
-        return sum(self.room(s.host, s.ledger) for s in sketch.sites.values())
+    def total(self, cloud: PlannedCloud) -> int:
+        return sum(
+            self.room(h.compute, h.ledger) for h in cloud.hosts.values()
+        )
 
     def affords(self, moves: int) -> bool:
         return self.budget is None or moves <= self.budget
@@ -63,40 +66,44 @@ class Goal:
     def is_met(self, room: int) -> bool:
         return bool(self.ask) and room >= self.count
 
-    def worth(self, room: int, realigned: int) -> tuple[int, int]:
-        """More is better."""
+    def score(self, room: int, realigned: int) -> tuple[int, int]:
+        """Return a sort key for a plan's result. Higher is better."""
         return (min(room, self.count), 0) if self.ask else (room, realigned)
 
-    def methods(self, resident: Resident) -> list[Method]:
-        """How a guest may move, best first."""
-        guest = resident.guest
-        if guest.task or guest.id in self.spared or resident.host.unavailable:
+    def methods(self, guest: PlannedGuest) -> list[Method]:
+        """Return the ways in which a guest may move, best first."""
+        record = guest.record
+        if (
+            record.task
+            or record.id in self.excluded
+            or guest.compute.unavailable
+        ):
             return []
-        if resident.restarted:
+        if guest.restarted:
             return []
-        # Nobody could tell whether such a guest ended up worse aligned.
-        if guest.assignment.pinned and not resident.standing:
+        # With no known alignment, a move could make it worse unnoticed.
+        if record.assignment.pinned and not guest.alignment:
             return []
         allowed = (Method.LIVE, Method.COLD) if self.cold else (Method.LIVE,)
-        return [each for each in allowed if not resident.obstacle(each)]
+        return [each for each in allowed if not guest.obstacle(each)]
 
-    def unit_cpus(self, site: Site) -> list[list[Mask]]:
-        """The units that are worth emptying, in a list for each node."""
+    def unit_cpus(self, host: PlannedHost) -> list[list[Mask]]:
+        """Return the CPUs of each CCD or CCX worth emptying, by node."""
         level = self.ask and self.ask.request.spec.level
         by_ccx = self.ask and level is not Level.CCD
         return [
             [u.cpus for u in (node.whole_ccxs if by_ccx else node.whole_ccds)]
-            for node in site.ledger.allocator.units_of.values()
+            for node in host.ledger.allocator.units_of.values()
         ]
 
 
 def is_safe(step: Step) -> bool:
-    """Whether its pins are known, and leave its guest no worse aligned."""
-    return bool(step.landing and step.landing.foretold and not step.loss)
+    """Return whether a step's pins are known and cost no alignment."""
+    return bool(step.claim and step.claim.pins_known and not step.loss)
 
 
 def realigned(step: Step) -> int:
-    """1 if the step aligns a guest that was not."""
-    before = step.resident.standing
-    after = step.landing and step.landing.standing
+    """Return 1 if a step aligns a guest that was not aligned, or else 0."""
+    before = step.planned_guest.alignment
+    after = step.claim and step.claim.alignment
     return int(bool(before and after and after.aligned and not before.aligned))

@@ -1,9 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Plans for a cloud of any size, by taking the best bargain again and again.
+"""Plans for a cloud of any size, by repeatedly taking the best option.
 
-One move seldom frees a unit, since stock Nova leaves several guests in each.
-So the planner deals in bundles: the guests of one host that must all leave to
-free some units. It takes the bundle that gains the most for each move.
+One move seldom frees a CCD or CCX, since stock Nova leaves several guests in
+each. So an option is a set of guests on one host, which must all leave to free
+some. The planner takes the option that gains the most per move.
 """
 
 import collections
@@ -19,54 +19,57 @@ from nova_epyc.core.topology.cpuset import Mask
 from nova_epyc.toolkit.cloud import admission
 from nova_epyc.toolkit.moving import destinations
 from nova_epyc.toolkit.moving import goals
-from nova_epyc.toolkit.moving.destinations import PricedStep
-from nova_epyc.toolkit.moving.sketch import Resident
-from nova_epyc.toolkit.moving.sketch import Site
-from nova_epyc.toolkit.moving.sketch import Sketch
-from nova_epyc.toolkit.moving.sketch import Step
+from nova_epyc.toolkit.moving.destinations import StepWithCost
+from nova_epyc.toolkit.moving.planned import PlannedCloud
+from nova_epyc.toolkit.moving.planned import PlannedGuest
+from nova_epyc.toolkit.moving.planned import PlannedHost
+from nova_epyc.toolkit.moving.planned import Step
 
 #: Guests that leave together.
-_Batch = Sequence[Resident]
+_Batch = Sequence[PlannedGuest]
 
 
-class _Bundle(NamedTuple):
-    #: Its host, as it was when the bundle was made.
-    site: Site
-    residents: _Batch
-    #: The gains, less what the destinations lose.
+class _Option(NamedTuple):
+    """Guests that could all leave one host, and what that would gain."""
+
+    #: The host, as it was when the option was estimated.
+    host: PlannedHost
+    guests: _Batch
+    #: The room gained, less the room that the destinations lose.
     room: int
     realigned: int
 
 
-def plan(start: Sketch, goal: goals.Goal) -> list[Step]:
+def plan(start: PlannedCloud, goal: goals.Goal) -> list[Step]:
     return _Planner(start, goal).run()
 
 
 class _Planner:
-    def __init__(self, start: Sketch, goal: goals.Goal) -> None:
+    def __init__(self, start: PlannedCloud, goal: goals.Goal) -> None:
         self._goal = goal
-        self._market = destinations.Destinations(start, goal)
-        self._sites = self._market.sites
+        self._destinations = destinations.Destinations(start, goal)
+        self._sites = self._destinations.hosts
         self._room = goal.total(start)
         self._steps: list[Step] = []
-        self._heap: list[tuple[tuple[float, ...], int, _Bundle]] = []
-        self._tickets = itertools.count()
-        #: For each host, the site that its newest bundles were made of.
-        self._offered: dict[str, Site] = {}
-        #: Guests that have spoilt a bundle in this round.
-        self._stuck: set[Resident] = set()
+        self._heap: list[tuple[tuple[float, ...], int, _Option]] = []
+        self._sequence = itertools.count()
+        #: By name, the state of each host when its options were last
+        #: estimated.
+        self._estimated_from: dict[str, PlannedHost] = {}
+        #: Guests that had no useful destination in this round.
+        self._stuck: set[PlannedGuest] = set()
 
     def run(self) -> list[Step]:
-        # One round's moves leave holes that may suit the guests it gave up on.
+        # A round's moves may make room for the guests that it gave up on.
         made = -1
         while made < len(self._steps) and not self._is_over():
             made = len(self._steps)
             self._stuck.clear()
-            for site in list(self._sites.values()):
-                self._offer(site)
+            for host in list(self._sites.values()):
+                self._estimate(host)
             while self._heap and not self._is_over():
-                rank, _, bundle = heapq.heappop(self._heap)
-                self._consider(bundle, rank)
+                rank, _, option = heapq.heappop(self._heap)
+                self._consider(option, rank)
         return self._steps
 
     def _is_over(self) -> bool:
@@ -75,86 +78,91 @@ class _Planner:
     def _affords(self, moves: int) -> bool:
         return self._goal.affords(len(self._steps) + moves)
 
-    def _rank(self, bundle: _Bundle) -> tuple[float, ...] | None:
-        """Lower is better. None for a bundle that is of no use now."""
-        moves = len(bundle.residents)
-        before = self._goal.worth(self._room, 0)
-        after = self._goal.worth(self._room + bundle.room, bundle.realigned)
+    def _rank(self, option: _Option) -> tuple[float, ...] | None:
+        """Return an option's sort key (lower wins), or None if useless."""
+        moves = len(option.guests)
+        before = self._goal.score(self._room, 0)
+        after = self._goal.score(self._room + option.room, option.realigned)
         if after <= before or not self._affords(moves):
             return None
         gains = (a - b for a, b in zip(after, before, strict=True))
         return *(-gain / moves for gain in gains), moves
 
-    def _push(self, bundle: _Bundle) -> None:
-        if rank := self._rank(bundle):
-            heapq.heappush(self._heap, (rank, next(self._tickets), bundle))
+    def _push(self, option: _Option) -> None:
+        if rank := self._rank(option):
+            heapq.heappush(self._heap, (rank, next(self._sequence), option))
 
-    def _consider(self, bundle: _Bundle, promised: tuple[float, ...]) -> None:
-        """Make a bundle's moves, if it is still as good as it looked."""
-        site = self._sites[bundle.site.name]
-        if site is not bundle.site:
-            if self._offered[site.name] is not site:
-                self._offer(site)
+    def _consider(
+        self, option: _Option, expected_rank: tuple[float, ...]
+    ) -> None:
+        """Add an option's moves to the plan, if it still has its rank."""
+        host = self._sites[option.host.name]
+        if host is not option.host:
+            if self._estimated_from[host.name] is not host:
+                self._estimate(host)
             return
-        if not self._stuck.isdisjoint(bundle.residents):
+        if not self._stuck.isdisjoint(option.guests):
             return
-        if self._rank(bundle) != promised:
-            self._push(bundle)
+        if self._rank(option) != expected_rank:
+            self._push(option)
             return
-        choices, changed = self._try(bundle)
-        if len(choices) < len(bundle.residents):
-            self._give_up(bundle.residents[len(choices)], site)
+        choices, changed = self._try(option)
+        if len(choices) < len(option.guests):
+            self._give_up(option.guests[len(choices)], host)
             return
         room = self._goal.room
-        true = bundle._replace(
-            room=room(site.host, changed[site.name].ledger)
-            - room(site.host, site.ledger)
-            - sum(choice.price for choice in choices),
+        actual = option._replace(
+            room=room(host.compute, changed[host.name].ledger)
+            - room(host.compute, host.ledger)
+            - sum(choice.cost for choice in choices),
             realigned=sum(goals.realigned(each.step) for each in choices),
         )
-        if not (rank := self._rank(true)):
-            dearest = max(choices, key=lambda choice: choice.price)
-            self._give_up(dearest.step.resident, site)
-        elif rank > promised:
-            self._push(true)
+        if not (rank := self._rank(actual)):
+            costliest = max(choices, key=lambda choice: choice.cost)
+            self._give_up(costliest.step.planned_guest, host)
+        elif rank > expected_rank:
+            self._push(actual)
         else:
             self._steps += [choice.step for choice in choices]
-            self._room += true.room
-            self._market.update(changed)
-            self._offer(changed[site.name])
+            self._room += actual.room
+            self._destinations.update(changed)
+            self._estimate(changed[host.name])
 
     def _try(
-        self, bundle: _Bundle
-    ) -> tuple[list[PricedStep], dict[str, Site]]:
-        """Its moves, up to the first guest that has nowhere to go."""
-        changed: dict[str, Site] = {}
-        trial = Sketch(collections.ChainMap(changed, self._sites))
+        self, option: _Option
+    ) -> tuple[list[StepWithCost], dict[str, PlannedHost]]:
+        """Return an option's moves, and the hosts that they change.
+
+        The moves end at the first guest that has no destination.
+        """
+        changed: dict[str, PlannedHost] = {}
+        trial = PlannedCloud(collections.ChainMap(changed, self._sites))
         choices = []
-        for resident in bundle.residents:
-            if not (choice := self._market.best(resident, changed)):
+        for guest in option.guests:
+            if not (choice := self._destinations.best(guest, changed)):
                 break
             choices.append(choice)
             changed.update(trial.changes(choice.step))
         return choices, changed
 
-    def _give_up(self, resident: Resident, site: Site) -> None:
-        self._stuck.add(resident)
-        self._offer(site)
+    def _give_up(self, guest: PlannedGuest, host: PlannedHost) -> None:
+        self._stuck.add(guest)
+        self._estimate(host)
 
-    def _offer(self, site: Site) -> None:
-        """Estimate a site's bundles, as if their guests did not compete."""
-        self._offered[site.name] = site
+    def _estimate(self, host: PlannedHost) -> None:
+        """Queue a host's options, as if its guests did not compete."""
+        self._estimated_from[host.name] = host
         choices = {
             each: choice
-            for each in site.residents
+            for each in host.guests
             # Moving a guest twice is seldom the shortest way.
-            if not each.landed
+            if not each.claim
             and each not in self._stuck
-            and (choice := self._market.best(each, {}))
+            and (choice := self._destinations.best(each, {}))
         }
         nodes = [
-            _emptying(unit_cpus, site.ledger.free, choices)
-            for unit_cpus in self._goal.unit_cpus(site)
+            _emptying(unit_cpus, host.ledger.free, choices)
+            for unit_cpus in self._goal.unit_cpus(host)
         ]
         chains: list[Sequence[_Batch]] = [*nodes]
         ask = self._goal.ask
@@ -167,36 +175,36 @@ class _Planner:
         elif len(ask.request.splits[-1].cells) > 1:
             turns = itertools.zip_longest(*nodes, fillvalue=())
             chains.append([batch for turn in turns for batch in turn])
-        bundles = [b for c in chains for b in self._bundles(site, c, choices)]
-        if ask and not (bundles and _lacks_units(site, ask)):
+        options = [b for c in chains for b in self._options(host, c, choices)]
+        if ask and not (options and _lacks_units(host, ask)):
             for chain in _for_other_needs(nodes, list(choices)):
-                bundles += self._bundles(site, chain, choices)
-        for bundle in bundles:
-            self._push(bundle)
+                options += self._options(host, chain, choices)
+        for option in options:
+            self._push(option)
 
-    def _bundles(
+    def _options(
         self,
-        site: Site,
+        host: PlannedHost,
         chain: Sequence[_Batch],
-        choices: Mapping[Resident, PricedStep],
-    ) -> Iterator[_Bundle]:
-        """The first batch, the first two and so on, where each gains more."""
-        ledger, best = site.ledger, (0, 0)
-        leaving: list[Resident] = []
-        price, realigned = self._goal.room(site.host, ledger), 0
+        choices: Mapping[PlannedGuest, StepWithCost],
+    ) -> Iterator[_Option]:
+        """Yield an option for each prefix of a chain that gains more."""
+        ledger, best = host.ledger, (0, 0)
+        leaving: list[PlannedGuest] = []
+        cost, realigned = self._goal.room(host.compute, ledger), 0
         for batch in chain:
             for each in batch:
                 if each not in leaving:
                     leaving.append(each)
-                    ledger = ledger.release(each.held)
-                    price += choices[each].price
+                    ledger = ledger.release(each.assignment)
+                    cost += choices[each].cost
                     realigned += goals.realigned(choices[each].step)
             if not self._affords(len(leaving)):
                 return
-            room = self._goal.room(site.host, ledger) - price
+            room = self._goal.room(host.compute, ledger) - cost
             if (room, realigned) > best:
                 best = room, realigned
-                yield _Bundle(site, _largest_first(leaving), room, realigned)
+                yield _Option(host, _largest_first(leaving), room, realigned)
             if self._goal.is_met(self._room + room):
                 return
 
@@ -204,10 +212,10 @@ class _Planner:
 def _emptying(
     unit_cpus: Sequence[Mask],
     free: Mask,
-    choices: Mapping[Resident, PricedStep],
+    choices: Mapping[PlannedGuest, StepWithCost],
 ) -> list[_Batch]:
-    """Who must leave to free a node's cheapest unit, then the next."""
-    owned = {each: each.held.owned for each in choices}
+    """Return the guests that block each unit of a node, cheapest first."""
+    owned = {each: each.assignment.owned for each in choices}
     freeable = cpuset.union([free, *owned.values()])
     blocked = [
         [each for each, cpus in owned.items() if cpus & unit]
@@ -215,22 +223,22 @@ def _emptying(
         if unit & freeable == unit
     ]
 
-    def cost(batch: _Batch) -> tuple[int, int, int]:
+    def batch_cost(batch: _Batch) -> tuple[int, int, int]:
         return (
-            sum(choices[each].price for each in batch),
+            sum(choices[each].cost for each in batch),
             len(batch),
             sum(owned[each].bit_count() for each in batch),
         )
 
     batches: list[_Batch] = []
     while blocked := [batch for batch in blocked if batch]:
-        batches.append(gone := min(blocked, key=cost))
-        blocked = [[r for r in batch if r not in gone] for batch in blocked]
+        batches.append(gone := min(blocked, key=batch_cost))
+        blocked = [[g for g in batch if g not in gone] for batch in blocked]
     return batches
 
 
-def _lacks_units(site: Site, ask: admission.Ask) -> bool:
-    answer = site.landing(ask)
+def _lacks_units(host: PlannedHost, ask: admission.Ask) -> bool:
+    answer = host.expected_claim(ask)
     return isinstance(answer, Refusal) and answer.code in (
         Code.CCDS,
         Code.CCXS,
@@ -238,15 +246,15 @@ def _lacks_units(site: Site, ask: admission.Ask) -> bool:
 
 
 def _for_other_needs(
-    nodes: Sequence[Sequence[_Batch]], residents: _Batch
+    nodes: Sequence[Sequence[_Batch]], guests: _Batch
 ) -> Iterator[Sequence[_Batch]]:
-    """Chains for a flavor that lacks memory or cores, wherever they lie."""
-    hungry = sorted(residents, key=lambda each: -each.guest.flavor.memory_mib)
-    singles = [[each] for each in hungry]
+    """Yield chains of batches that free memory or cores anywhere on a host."""
+    by_memory = sorted(guests, key=lambda each: -each.record.flavor.memory_mib)
+    singles = [[each] for each in by_memory]
     yield from ([single] for single in singles)
     yield singles
     yield from ([*node[:1], *singles] for node in nodes)
 
 
-def _largest_first(residents: _Batch) -> _Batch:
-    return sorted(residents, key=lambda each: -each.held.owned.bit_count())
+def _largest_first(guests: _Batch) -> _Batch:
+    return sorted(guests, key=lambda each: -each.assignment.owned.bit_count())

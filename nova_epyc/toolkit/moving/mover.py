@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Makes one move through Nova's API, and sees it to its end."""
+"""Makes one move through Nova's API, and waits for it to end."""
 
 from collections.abc import Callable
 import datetime
@@ -9,14 +9,14 @@ from nova_epyc import errors
 from nova_epyc.core import words
 from nova_epyc.toolkit.moving import compute_api
 from nova_epyc.toolkit.moving import journal
-from nova_epyc.toolkit.moving.sketch import Method
-from nova_epyc.toolkit.moving.sketch import Step
+from nova_epyc.toolkit.moving.planned import Method
+from nova_epyc.toolkit.moving.planned import Step
 
 _LONGEST_PAUSE = 5.0
 
 
 def wait_until(is_done: Callable[[], bool], seconds: float) -> bool:
-    """Poll, ever more slowly. Return False if the time runs out."""
+    """Poll ``is_done`` with growing pauses. Return False on a timeout."""
     deadline, pause = time.monotonic() + seconds, 0.25
     while not is_done():
         if time.monotonic() >= deadline:
@@ -27,7 +27,7 @@ def wait_until(is_done: Callable[[], bool], seconds: float) -> bool:
 
 
 class Mover:
-    """:param timeout: The seconds to wait for each stage of a move."""
+    """Moves guests, waiting up to ``timeout`` seconds for each stage."""
 
     def __init__(self, api: compute_api.ComputeApi, timeout: int) -> None:
         self.api = api
@@ -35,45 +35,45 @@ class Mover:
         self._timeout = timeout
 
     def move(self, step: Step) -> str | None:
-        """Return why the move failed, or None if it did not."""
+        """Make a step's move. Return why it failed, or None on success."""
         guest = step.guest.id
-        intent = journal.Intent(
+        record = journal.MoveRecord(
             guest,
             str(step.destination),
             step.method is Method.LIVE,
             [each.uuid for each in self.api.migrations(guest)],
             datetime.datetime.now(datetime.UTC).isoformat(),
         )
-        self.journal.write(intent)
-        refusal = self.api.migrate(guest, intent.destination, live=intent.live)
+        self.journal.write(record)
+        refusal = self.api.migrate(guest, record.destination, live=record.live)
         if refusal:
             # Whatever moves the guest now is somebody else's.
-            self.journal.drop(intent)
+            self.journal.drop(record)
             return refusal
-        failure = self.finish(intent)
-        self.journal.drop(intent)
+        failure = self.finish(record)
+        self.journal.drop(record)
         return failure
 
     def finish(
         self,
-        intent: journal.Intent,
+        record: journal.MoveRecord,
         before_confirming: Callable[[str], None] | None = None,
     ) -> str | None:
-        """Wait for a noted move, and confirm it if it is a cold one.
+        """Wait for a recorded move, and confirm it if it is a cold one.
 
-        Return why the guest has not arrived, or None if it has.
+        :returns: Why the guest has not arrived, or None if it has.
         """
-        move = self._await(intent)
+        move = self._await(record)
         if move and move.status == 'finished':
-            if not intent.is_behind(move):
+            if not record.started(move):
                 return "its resize is not known to be this command's"
             if before_confirming:
-                before_confirming(intent.guest)
-            refusal = self.api.confirm(intent.guest)
-            move = self._await(intent, confirming=not refusal)
+                before_confirming(record.guest)
+            refusal = self.api.confirm(record.guest)
+            move = self._await(record, confirming=not refusal)
             if refusal and move and move.status == 'finished':
                 raise errors.MoveError(
-                    f'cannot confirm the resize of {intent.guest}: {refusal}'
+                    f'cannot confirm the resize of {record.guest}: {refusal}'
                 )
         if not move:
             return 'Nova began no migration'
@@ -82,7 +82,7 @@ class Mover:
         return None
 
     def _await(
-        self, intent: journal.Intent, confirming: bool = False
+        self, record: journal.MoveRecord, confirming: bool = False
     ) -> compute_api.ApiMigration | None:
         move = None
 
@@ -90,8 +90,8 @@ class Mover:
             nonlocal move
             # Nova sets the task before it records the migration, and clears
             # it before the migration ends. So read them in this order.
-            server = self.api.server(intent.guest)
-            move = intent.next_of(self.api.migrations(intent.guest))
+            server = self.api.server(record.guest)
+            move = record.next_migration(self.api.migrations(record.guest))
             if server is None:
                 return True
             if confirming and server.state == 'resized':
@@ -106,7 +106,7 @@ class Mover:
 
         if not wait_until(is_over, self._timeout):
             raise errors.MoveError(
-                f'{intent.guest} is still moving after '
+                f'{record.guest} is still moving after '
                 f'{words.count(self._timeout, "second")}; Nova goes on with '
                 f'it, and a new run waits for it'
             )

@@ -1,9 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Looks for a better plan than the greedy one, in a cloud that is small.
+"""Looks for a better plan than the greedy one, in a small cloud.
 
-It tries every move, then every second move, and so on. So it finds plans in
-which one guest makes way for another, or moves twice. Its work is bounded:
-at each depth it goes on only from the most promising clouds.
+This is a beam search: it tries every first move, then every second move, and
+at each depth keeps only the most promising clouds. So it finds plans in which
+one guest makes way for another, or moves twice.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -11,49 +11,51 @@ import heapq
 from typing import NamedTuple
 
 from nova_epyc.toolkit.moving import goals
-from nova_epyc.toolkit.moving.sketch import Site
-from nova_epyc.toolkit.moving.sketch import Sketch
-from nova_epyc.toolkit.moving.sketch import Step
+from nova_epyc.toolkit.moving.planned import PlannedCloud
+from nova_epyc.toolkit.moving.planned import PlannedHost
+from nova_epyc.toolkit.moving.planned import Step
 
-#: The moves that it may try in all.
-_WORK = 20_000
-_FEWEST_CLOUDS = 4
-#: How much longer than the greedy plan a better one may be.
+#: The limit on the moves that one search tries.
+_MAX_TRIES = 20_000
+_MIN_BEAM_WIDTH = 4
+#: How many more moves than the greedy plan a better plan may have.
 _EXTRA_MOVES = 6
 
 
 class _Path(NamedTuple):
-    sketch: Sketch
+    cloud: PlannedCloud
     steps: tuple[Step, ...] = ()
     realigned: int = 0
 
 
 def improve(
-    start: Sketch, goal: goals.Goal, known: Sequence[Step]
+    start: PlannedCloud, goal: goals.Goal, known: Sequence[Step]
 ) -> Sequence[Step]:
-    """A better or shorter plan than the known one, or else that one."""
+    """Return a better or shorter plan than ``known``, or else ``known``."""
     room = goal.total(start.after(known))
-    best = goal.worth(room, sum(map(goals.realigned, known))), -len(known)
+    best = goal.score(room, sum(map(goals.realigned, known))), -len(known)
     depth = len(known) - 1 if goal.is_met(room) else len(known) + _EXTRA_MOVES
     if goal.budget is not None:
         depth = min(depth, goal.budget)
-    guests = sum(len(site.residents) for site in start.sites.values())
-    tries = guests * (len(start.sites) - 1) * depth
-    if not 0 < tries * _FEWEST_CLOUDS <= _WORK:
+    guests = sum(len(host.guests) for host in start.hosts.values())
+    tries = guests * (len(start.hosts) - 1) * depth
+    if not 0 < tries * _MIN_BEAM_WIDTH <= _MAX_TRIES:
         return known
 
     search, paths = _Search(goal), [_Path(start)]
     for moves in range(1, depth + 1):
         ranked = []
         for path in search.extend(paths):
-            room, promise = search.appraise(path.sketch)
-            worth = goal.worth(room, path.realigned)
-            if (worth, -moves) > best:
-                best, known = (worth, -moves), path.steps
+            room, progress = search.evaluate(path.cloud)
+            score = goal.score(room, path.realigned)
+            if (score, -moves) > best:
+                best, known = (score, -moves), path.steps
             if goal.is_met(room):
                 return known
-            ranked.append(((room + promise, path.realigned), path))
-        kept = heapq.nlargest(_WORK // tries, ranked, lambda each: each[0])
+            ranked.append(((room + progress, path.realigned), path))
+        kept = heapq.nlargest(
+            _MAX_TRIES // tries, ranked, lambda each: each[0]
+        )
         paths = [path for _, path in kept]
     return known
 
@@ -61,35 +63,35 @@ def improve(
 class _Search:
     def __init__(self, goal: goals.Goal) -> None:
         self._goal = goal
-        #: Many paths lead to one site, which then answers only once.
-        self._alike: dict[Hashable, Site] = {}
-        self._appraised: dict[Site, tuple[int, float]] = {}
-        self._seen: set[tuple[Site, ...]] = set()
+        #: One object for each state of a host, so that paths share its cache.
+        self._canonical: dict[Hashable, PlannedHost] = {}
+        self._evaluated: dict[PlannedHost, tuple[int, float]] = {}
+        self._seen: set[tuple[PlannedHost, ...]] = set()
 
     def extend(self, paths: Sequence[_Path]) -> Iterator[_Path]:
-        """Each cloud that is one move further on, and is new."""
-        for sketch, steps, realigned in paths:
-            for step in self._moves(sketch):
-                sites = dict(sketch.sites)
-                for name, site in sketch.changes(step).items():
-                    sites[name] = self._alike.setdefault(_key(site), site)
-                if (cloud := tuple(sites.values())) not in self._seen:
-                    self._seen.add(cloud)
+        """Yield each path that is one move longer and reaches a new state."""
+        for cloud, steps, realigned in paths:
+            for step in self._moves(cloud):
+                hosts = dict(cloud.hosts)
+                for name, host in cloud.changes(step).items():
+                    hosts[name] = self._canonical.setdefault(_key(host), host)
+                if (key := tuple(hosts.values())) not in self._seen:
+                    self._seen.add(key)
                     yield _Path(
-                        Sketch(sites, sketch.avoided),
+                        PlannedCloud(hosts, cloud.avoided),
                         (*steps, step),
                         realigned + goals.realigned(step),
                     )
 
-    def _moves(self, sketch: Sketch) -> Iterator[Step]:
-        for site in sketch.sites.values():
-            for resident in site.residents:
-                for method in self._goal.methods(resident):
+    def _moves(self, cloud: PlannedCloud) -> Iterator[Step]:
+        for host in cloud.hosts.values():
+            for guest in host.guests:
+                for method in self._goal.methods(guest):
                     steps = [
                         step
-                        for target in sketch.targets(resident)
+                        for target in cloud.targets(guest)
                         if isinstance(
-                            step := sketch.step(resident, method, target), Step
+                            step := cloud.step(guest, method, target), Step
                         )
                         and goals.is_safe(step)
                     ]
@@ -97,32 +99,32 @@ class _Search:
                         yield from steps
                         break
 
-    def appraise(self, sketch: Sketch) -> tuple[int, float]:
-        """A cloud's room, and how near its units are to being free."""
-        for site in sketch.sites.values():
-            if site not in self._appraised:
-                room = self._goal.room(site.host, site.ledger)
-                self._appraised[site] = room, self._promise(site)
-        found = [self._appraised[site] for site in sketch.sites.values()]
+    def evaluate(self, cloud: PlannedCloud) -> tuple[int, float]:
+        """Return a cloud's room, and how near its units are to being free."""
+        for host in cloud.hosts.values():
+            if host not in self._evaluated:
+                room = self._goal.room(host.compute, host.ledger)
+                self._evaluated[host] = room, self._progress(host)
+        found = [self._evaluated[host] for host in cloud.hosts.values()]
         return sum(each[0] for each in found), sum(each[1] for each in found)
 
-    def _promise(self, site: Site) -> float:
-        """Each guest in a unit halves what the unit counts for."""
-        owned = [each.guest.assignment.owned for each in site.residents]
+    def _progress(self, host: PlannedHost) -> float:
+        """Sum a host's units, halving each one for every guest in it."""
+        owned = [each.record.assignment.owned for each in host.guests]
         return sum(
             0.5 ** sum(bool(cpus & unit) for cpus in owned)
-            for node in self._goal.unit_cpus(site)
+            for node in self._goal.unit_cpus(host)
             for unit in node
         )
 
 
-def _key(site: Site) -> Hashable:
-    return site.name, frozenset(
+def _key(host: PlannedHost) -> Hashable:
+    return host.name, frozenset(
         (
-            each.guest.id,
+            each.record.id,
             each.restarted,
-            each.guest.assignment.owned,
-            *each.guest.assignment.nodes,
+            each.record.assignment.owned,
+            *each.record.assignment.nodes,
         )
-        for each in site.residents
+        for each in host.guests
     )

@@ -176,7 +176,7 @@ class FormsTest(unittest.TestCase):
         for text in outputs():
             at = text.rindex('^0')
             found = entries.read(text[:at])
-            self.assertIsInstance(found[-1], entries.Unreadable, text[:at])
+            self.assertIsInstance(found[-1], entries.BadFlavor, text[:at])
             sound = [e for e in found if isinstance(e, estate.Flavor)]
             self.assertIn(sound, ([], [SMALL]))
 
@@ -201,7 +201,7 @@ class KeysTest(unittest.TestCase):
         validators.load_validators()
         names = [re.sub(r'\{\w+\}', '0', n) for n in validators.VALIDATORS]
         self.assertIn('hw:numa_cpus.0', names)
-        self.assertEqual([], list(keys.doubts(dict.fromkeys(names, '1'))))
+        self.assertEqual([], list(keys.warnings(dict.fromkeys(names, '1'))))
         for name in image_meta.ImageMetaProps.fields:
             try:
                 keys.image([f'{name}=1'])
@@ -218,8 +218,8 @@ class KeysTest(unittest.TestCase):
             ('hw:numa_max_node', 'hw:numa_max_nodes'),
             ('trait:CUSTOM_EPYC_MILLAN', 'CUSTOM_EPYC_MILAN'),
         ):
-            [doubt] = keys.doubts({key: '1'})
-            self.assertIn(f'did you mean {meant}?', doubt)
+            [warning] = keys.warnings({key: '1'})
+            self.assertIn(f'did you mean {meant}?', warning)
         for key, said in (
             ('hw_cpu_polcy', 'did you mean hw_cpu_policy'),
             ('hw:cpu_policy', 'did you mean hw_cpu_policy'),

@@ -94,7 +94,7 @@ def cores_of(host, cpus):
 
 def check(host, text, files, taken):
     conf = novaconf.read({'nova.conf': text})
-    return checks.run(findings.Subject(host, Files(files), conf, taken))
+    return checks.run(findings.HostFacts(host, Files(files), conf, taken))
 
 
 def warnings(results, names=checks.CHECKS):

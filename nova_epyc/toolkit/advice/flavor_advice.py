@@ -1,21 +1,88 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Changes that would make a flavor fit, or waste less. Each is tried first."""
+"""Suggests changes to a flavor or its image, after trying each one."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
+from nova_epyc.core import words
 from nova_epyc.core.allocation.refusals import Code
 from nova_epyc.core.allocation.refusals import Refusal
+from nova_epyc.core.flavor import needs
 from nova_epyc.core.flavor import vocabulary
 from nova_epyc.core.flavor.vocabulary import Level
 from nova_epyc.core.guest import shapes
 from nova_epyc.toolkit.advice.trial import Started
 from nova_epyc.toolkit.advice.trial import Trial
+from nova_epyc.toolkit.cloud import estate
 
 _LEVEL, _MAX_NODES = vocabulary.L3_PINNING.name, vocabulary.NUMA_MAX_NODES.name
 _NODES = 'hw:numa_nodes'
 _THREAD = (
     f'{_LEVEL}=thread would fence nothing, but lets another guest share a core'
 )
+
+
+class WindowsEdition(NamedTuple):
+    title: str
+    #: The most sockets that the edition uses. Further sockets stay idle.
+    sockets: int
+
+
+# Windows Server's limit is from Microsoft's "Comparison of Standard and
+# Datacenter editions of Windows Server 2016". The others are from "CPU Socket
+# and Core Count Limits in Windows 10" (blog.poly.nomial.co.uk, 2022).
+WINDOWS = {
+    'home': WindowsEdition('Windows Home', 1),
+    'pro': WindowsEdition('Windows Pro', 2),
+    'workstation': WindowsEdition('Windows Pro for Workstations', 4),
+    'server': WindowsEdition('Windows Server', 64),
+}
+
+
+def windows_edition(
+    image: estate.Image, edition: str | None
+) -> WindowsEdition | None:
+    """Return the named edition, Pro for any other Windows image, or None."""
+    said = (dict(image).get(key, '') for key in ('os_type', 'os_distro'))
+    if edition or any(each.lower().startswith('win') for each in said):
+        return WINDOWS[edition or 'pro']
+    return None
+
+
+def for_windows(
+    trial: Trial, started: Started, edition: WindowsEdition
+) -> Iterator[str]:
+    most = edition.sockets
+    if started.shape.sockets <= most:
+        return
+    other = trial.with_specs({'hw:cpu_max_sockets': most})
+    remedy = (
+        f'set hw:cpu_max_sockets={most}'
+        if other and other.shape.sockets <= most
+        else 'change the CPU topology keys of the flavor or the image'
+    )
+    yield (
+        f'it has more than the {words.count(most, "socket")} that '
+        f'{edition.title} can use; {remedy}'
+    )
+
+
+def for_encryption(trial: Trial) -> Iterator[str]:
+    """Yield the image properties that encrypted memory still needs."""
+    request, image = trial.request, dict(trial.image)
+    if not request.encrypted:
+        return
+    snp = needs.encryption_trait(vocabulary.Sev.SEV_SNP.nova_model)
+    stateless = image.get('hw_firmware_stateless', '').lower()
+    machine_type = request.machine_type or trial.host.host_map.machine_type
+    met = {
+        'hw_firmware_type=uefi': image.get('hw_firmware_type') == 'uefi',
+        'hw_machine_type=q35': 'q35' in machine_type,
+        'hw_firmware_stateless=true': request.needs.encryption != snp
+        or stateless in vocabulary.TRUE,
+    }
+    if lacking := [name for name, found in met.items() if not found]:
+        yield f'for encrypted memory its image needs {", ".join(lacking)}'
 
 
 def to_fit(trial: Trial, refusal: Refusal) -> Iterator[str]:
@@ -40,7 +107,7 @@ def to_fit(trial: Trial, refusal: Refusal) -> Iterator[str]:
 def to_improve(trial: Trial, started: Started) -> Iterator[str]:
     request, fenced = trial.request, started.assignment.fenced
     if not request.spec.pins_l3:
-        yield from _a_level(trial)
+        yield from _suggest_a_level(trial)
         return
     yield from _sizes_at_no_cost(trial, started)
     if fenced and _thread_fences_nothing(trial):
@@ -80,7 +147,7 @@ def _fewest_cells(trial: Trial, most: int) -> int | None:
 
 
 def _thread_fences_nothing(trial: Trial) -> bool:
-    """Not where the fence is what the flavor asks for."""
+    """Return whether level ``thread`` removes a fence that is unwanted."""
     request = trial.request
     if request.one_vcpu_per_core or request.spec.level not in (
         Level.AUTO,
@@ -91,7 +158,7 @@ def _thread_fences_nothing(trial: Trial) -> bool:
     return other is not None and not other.assignment.fenced
 
 
-def _a_level(trial: Trial) -> Iterator[str]:
+def _suggest_a_level(trial: Trial) -> Iterator[str]:
     for level in Level.AUTO, Level.THREAD:
         other = trial.with_specs({_LEVEL: level})
         if other and not other.assignment.fenced:
@@ -107,7 +174,7 @@ def _sizes(trial: Trial, sizes: Iterable[int]) -> Iterator[Started]:
 
 
 def _sizes_at_no_cost(trial: Trial, started: Started) -> Iterator[str]:
-    """Larger sizes that would own no more, and fence less."""
+    """Suggest larger sizes that own no more CPUs, and fence fewer."""
     vcpus, now = trial.flavor.vcpus, started.assignment
     layout = trial.host.host_map.host
     assert layout is not None
@@ -132,7 +199,7 @@ def _sizes_at_no_cost(trial: Trial, started: Started) -> Iterator[str]:
 
 
 def _sizes_that_fill(trial: Trial, started: Started) -> Iterator[str]:
-    """The nearest sizes, below and above, that ``auto`` gives whole units."""
+    """Suggest the nearest sizes that fill whole L3 domains under ``auto``."""
     vcpus, now = trial.flavor.vcpus, started.assignment
     layout = trial.host.host_map.host
     assert layout is not None
