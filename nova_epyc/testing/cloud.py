@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Mapping
 import contextlib
 import copy
 import functools
-import gc
 import logging
 import pathlib
 import sys
@@ -31,6 +30,7 @@ from nova_epyc import conf
 from nova_epyc.core.topology import cpuset
 from nova_epyc.testing import hypervisor
 from nova_epyc.testing import machine
+from nova_epyc.testing import speed
 from nova_epyc.testing import threads
 
 T = TypeVar('T')
@@ -39,9 +39,6 @@ Json = dict[str, Any]
 
 FILTER = 'nova_epyc.scheduler.filters.EpycTopologyFilter'
 WEIGHER = 'nova_epyc.scheduler.weights.EpycWeigher'
-
-# Nova makes objects so fast that the default spends long collecting them.
-gc.set_threshold(50_000)
 
 # Only a hang should reach it. Sixty builds at once take minutes on a busy CPU.
 _TIMEOUT = 400
@@ -103,6 +100,7 @@ class Cloud(base.ServersTestBase):
         self.hypervisors: dict[str, hypervisor.Hypervisor] = {}
         self._conf_lock = threading.RLock()
         self._configured: machine.Machine | None = None
+        speed.prepare(self)
         super().setUp()
         self.ctxt = nova.context.get_admin_context()
         self.flags(instances=-1, cores=-1, ram=-1, group='quota')
@@ -112,6 +110,10 @@ class Cloud(base.ServersTestBase):
         self._patch(
             'nova.virt.libvirt.LibvirtDriver._get_local_gb_info',
             lambda *_: {'total': 10000, 'used': 0, 'free': 10000},
+        )
+        self._patch(
+            'nova.virt.libvirt.LibvirtDriver.get_host_uptime',
+            lambda _: ' 12:00:00 up 1 day,  0 users,  load average: 0, 0, 0',
         )
         self._patch(
             'nova.virt.libvirt.LibvirtDriver.migrate_disk_and_power_off',
