@@ -2,6 +2,7 @@
 """``EpycWeigher``."""
 
 from collections.abc import Sequence
+import math
 from typing import Any
 
 from nova.scheduler import utils
@@ -10,16 +11,20 @@ from nova.scheduler import weights
 from nova_epyc import conf
 from nova_epyc.core.allocation import scoring
 from nova_epyc.core.allocation.refusals import Refusal
+from nova_epyc.core.flavor.request import Request
+from nova_epyc.core.topology import hostmap
 from nova_epyc.scheduler import fitting
 from nova_epyc.scheduler import patches
 from nova_epyc.seams import base
+from nova_epyc.seams import convert
 
 
 class EpycWeigher(weights.BaseHostWeigher):
     """Prefers the host that aligns a guest best, then the tightest fit.
 
     It weighs hosts by rank, so that no sum of lesser differences can outweigh
-    a greater one. Flavors without ``hw:l3_pinning`` weigh the same everywhere.
+    a greater one. A flavor with only ``hw:l3_affinity`` prefers the hosts that
+    give homes. Other flavors weigh the same everywhere.
     """
 
     minval = 0.0
@@ -39,11 +44,30 @@ class EpycWeigher(weights.BaseHostWeigher):
     def weigh_objects(
         self, weighed: Sequence[Any], spec_obj: Any
     ) -> list[float]:
-        request = fitting.pinning_request(spec_obj)
-        if request is None:
-            return [0.0] * len(weighed)
-
         hosts = [each.obj for each in weighed]
+        if request := fitting.pinning_request(spec_obj):
+            return self._weigh_for_pins(hosts, spec_obj, request)
+        if convert.spec_of(spec_obj.flavor).affinity:
+            return self._weigh_for_home(hosts, spec_obj)
+        return [0.0] * len(hosts)
+
+    def _weigh_for_home(
+        self, hosts: Sequence[Any], spec_obj: Any
+    ) -> list[float]:
+        # Hosts that give homes weigh alike, so Nova's weighers choose among
+        # them. A negative multiplier asks to spread, not to avoid such hosts.
+        return [
+            math.copysign(1, self.weight_multiplier(host))
+            if suits_group and _gives_homes(host)
+            else 0.0
+            for host, suits_group in zip(
+                hosts, _best_for_group(hosts, spec_obj), strict=True
+            )
+        ]
+
+    def _weigh_for_pins(
+        self, hosts: Sequence[Any], spec_obj: Any, request: Request
+    ) -> list[float]:
         fitter = fitting.Fitter(spec_obj, request)
         policy = fitting.group_policy(spec_obj)
         scores = [_score(fitter, host, policy) for host in hosts]
@@ -70,6 +94,26 @@ def _multiplier(host: Any, default: float) -> float:
     return float(
         utils.get_weight_multiplier(host, 'epyc_weight_multiplier', default)
     )
+
+
+def _gives_homes(host: Any) -> bool:
+    host_map = fitting.allocator_of(host).host_map
+    return bool(
+        host_map.host
+        and host_map.host.l3_domains
+        and hostmap.Feature.AFFINITY in host_map.features
+    )
+
+
+def _best_for_group(hosts: Sequence[Any], spec_obj: Any) -> list[bool]:
+    """Say of each host whether a soft group policy likes none better."""
+    policy = fitting.group_policy(spec_obj)
+    if policy not in ('soft-affinity', 'soft-anti-affinity'):
+        return [True] * len(hosts)
+    members = set(spec_obj.instance_group.members)
+    counts = [len(members.intersection(host.instances)) for host in hosts]
+    best = (max if policy == 'soft-affinity' else min)(counts, default=0)
+    return [count == best for count in counts]
 
 
 def _score(

@@ -170,6 +170,62 @@ class HomesTest(TestCase):
         self.assertIn('Cannot give the guest a home', self.log)
 
 
+class HintTest(TestCase):
+    def test_it_prefers_our_hosts_and_needs_none(self):
+        # Nova's own weighers prefer the stock host, which is the largest.
+        stock = base.rome(kept=LOW, memory_gib=256)
+        self.add_host('stock', stock.but(driver=machine.STOCK_DRIVER))
+        for name in 'a', 'b':
+            self.add_host(name, base.rome())
+        flavor = self.flavor(2, HOME)
+
+        def hosts(count, policy=None):
+            group = policy and self.api.post_server_groups(
+                {'name': 'g', 'policy': policy}
+            )
+            servers = self.boot_many(
+                flavor, count, group=group and group['id']
+            )
+            return sorted(map(base.host_of, servers))
+
+        self.assertEqual(
+            'stock', base.host_of(self.active(self.flavor(2, {})))
+        )
+        self.assertEqual(['a', 'b'], hosts(2))
+        self.assertEqual(['a', 'b', 'stock'], hosts(3, 'soft-anti-affinity'))
+        self.assertIn(hosts(2, 'soft-affinity'), (['a', 'a'], ['b', 'b']))
+        self.flags(weight_multiplier=-10000, group='epyc')
+        self.assertNotIn('stock', hosts(1))
+        self.flags(weight_multiplier=10000, group='epyc')
+
+        forced = self.active(flavor, availability_zone='nova:stock')
+        self.assertEqual((2, 1, 1, 1), self.domain(forced).shape)
+        moved = self.active(flavor, host='a')
+        self.assertEqual('completed', self.live_migrate(moved, 'stock')[1])
+        self.assertEqual(oracle.cpulist(LOW), self.home(moved))
+        for host in 'a', 'stock':
+            self.move(forced, 'migrate', {'host': host})
+            forced = self.finish_resize(forced, 'confirmResize')
+            self.assertEqual(host, base.host_of(forced))
+            self.assertEqual(host == 'a', 'nova-epyc' in self.xml(forced))
+        self.assertEqual([], self.codes())
+
+        group = self.api.post_server_groups(
+            {'name': 'g', 'policy': 'soft-affinity'}
+        )['id']
+        self.active(flavor, group=group, host='stock')
+        self.assertEqual(
+            'stock', base.host_of(self.active(flavor, group=group))
+        )
+        for name in 'a', 'b':
+            self.disable(name)
+        self.assertEqual(['stock'], hosts(1))
+        pinned = self.flavor(2, HOME | base.PINNED)
+        self.assertIn(
+            'no vCPU floats', self.rejected(400, self.create, pinned)
+        )
+
+
 class MovesTest(TestCase):
     def test_a_home_stays_behind(self):
         self.add_host('a', base.rome(kept=LOW).but(options=ALL))

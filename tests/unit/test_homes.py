@@ -8,7 +8,6 @@ from nova_epyc import errors
 from nova_epyc.core.allocation import crowding
 from nova_epyc.core.allocation import homes
 from nova_epyc.core.allocation.allocator import Allocator
-from nova_epyc.core.allocation.refusals import Code
 from nova_epyc.core.flavor import nova_keys
 from nova_epyc.core.flavor import our_keys
 from nova_epyc.core.flavor import traits
@@ -182,12 +181,13 @@ class KeyTest(unittest.TestCase):
         # Its APIC ids would pass 255, which this machine type cannot have.
         self.assertIsNone(self.shape(240, numa_nodes='3'))
 
-    def test_true_needs_this_release_and_false_needs_nothing(self):
+    def test_the_key_needs_nothing_of_a_host(self):
         old = Allocator(hostmap.HostMap(MILAN, features=frozenset()))
         wanted = nova_keys.parse(2, 1024, HOME)
-        self.assertEqual(Code.OLD_RELEASE, old.check(wanted).code)
+        self.assertIsNone(old.check(wanted))
         self.assertIsNone(Allocator(hostmap.HostMap(MILAN)).check(wanted))
-        self.assertEqual(traits.DRIVER, traits.required_by(wanted.spec))
+        self.assertIsNone(traits.required_by(wanted.spec))
+        self.assertTrue(wanted.spec.uses_driver)
         never = nova_keys.parse(2, 1024, {'hw:l3_affinity': 'false'})
         self.assertIsNone(old.check(never))
         self.assertIsNone(traits.required_by(never.spec))

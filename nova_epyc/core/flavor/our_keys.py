@@ -47,9 +47,13 @@ class Spec:
             self.pins_l3
             or self.distances
             or self.static_memory
-            or self.affinity
             or self.cpu_model != 'host'
         )
+
+    @property
+    def uses_driver(self) -> bool:
+        """Whether our driver changes the guest's XML, for a need or a hint."""
+        return self.needs_driver or bool(self.affinity)
 
     @functools.cached_property
     def features(self) -> frozenset[str]:
@@ -57,7 +61,6 @@ class Spec:
         asked = {
             Feature.THREAD: self.level is Level.THREAD,
             Feature.MAX_NODES: self.max_nodes is not None,
-            Feature.AFFINITY: self.affinity,
         }
         return frozenset(name for name, wanted in asked.items() if wanted)
 
