@@ -52,12 +52,13 @@ def run() -> list[report.Table]:
     tables = []
     for count, load, target in TARGETS:
         table = report.Table(
-            f'packing-{count}-{load}', ('Fleet', 'Sizes', *POLICIES, 'Target')
+            f'packing-{count}-{load}',
+            ('Nodes', 'Fleet', 'Sizes', *POLICIES, 'Target'),
         )
-        for name, sizes in itertools.product(
-            workloads.FLEETS, workloads.SIZES
+        for strategy, name, sizes in itertools.product(
+            workloads.STRATEGIES, workloads.FLEETS, workloads.SIZES
         ):
-            hosts = fleet.copies(workloads.FLEETS[name], count)
+            hosts = fleet.copies(workloads.STRATEGIES[strategy][name], count)
             mix = workloads.mix(workloads.SIZES[sizes])
             ours, peer, stock = (
                 play(hosts, policy, mix, load).total()
@@ -65,12 +66,14 @@ def run() -> list[report.Table]:
             )
             met = 100 * ours.aligned >= target * ours.requests
             table.add(
+                strategy,
                 name,
                 sizes,
                 *map(shares, (ours, peer, stock)),
                 table.verdict(
                     met and ours.refused <= stock.refused,
-                    f'{target}% on {count} {name} hosts at {load}%, {sizes}',
+                    f'{target}% on {count} {name} hosts at {load}%, {sizes}, '
+                    f'{strategy}',
                 ),
             )
         tables.append(table)

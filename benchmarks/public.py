@@ -98,10 +98,12 @@ def _most_hosts(
 
 
 def compare(name: str, play: Play) -> report.Table:
-    table = report.Table(name, ('Fleet', 'Load', *COLUMNS, 'Target'))
-    for load, kind in itertools.product(LOADS, workloads.FLEETS):
+    table = report.Table(name, ('Nodes', 'Fleet', 'Load', *COLUMNS, 'Target'))
+    for strategy, load, kind in itertools.product(
+        workloads.STRATEGIES, LOADS, workloads.FLEETS
+    ):
         counts = [
-            play(workloads.FLEETS[kind], load, *column).total()
+            play(workloads.STRATEGIES[strategy][kind], load, *column).total()
             for column in COLUMNS.values()
         ]
         thread, _, peer, stock = counts
@@ -112,9 +114,11 @@ def compare(name: str, play: Play) -> report.Table:
         }
         missed = ', '.join(each for each, met in targets.items() if not met)
         verdict = table.verdict(
-            not missed, f'thread on {name}, {kind} at {load}%: {missed}'
+            not missed,
+            f'thread on {name}, {kind} at {load}%, {strategy}: {missed}',
         )
         table.add(
+            strategy,
             kind,
             f'{load}%',
             *map(packing.shares, counts),

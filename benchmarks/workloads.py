@@ -50,6 +50,17 @@ FLEETS = {
 }
 
 
+#: The values of ``[compute] packing_host_numa_cells_allocation_strategy``,
+#: Nova's default first, and the fleets under each.
+STRATEGIES = {
+    'spread': FLEETS,
+    'pack': {
+        name: list(map(fleet.packing_nodes, kinds))
+        for name, kinds in FLEETS.items()
+    },
+}
+
+
 def flavor(
     vcpus: int, specs: Mapping[str, str], gib: int = 2
 ) -> estate.Flavor:

@@ -44,6 +44,11 @@ class HostGroup(NamedTuple):
             f'{words.count(supply.capacity(needs.PCPU), "dedicated CPU")}, '
             f'{words.count(supply.capacity(needs.VCPU), "shared vCPU")}, '
             f'{memory:.0f} GiB ({huge:.0f} in huge pages)'
+            + (
+                ', packing NUMA nodes'
+                if self.empty.host_map.pack_nodes
+                else ''
+            )
         )
 
 
@@ -59,6 +64,7 @@ class _Settings(argparse.ArgumentParser):
 def add_options(parser: argparse.ArgumentParser) -> None:
     hosts.add_options(parser)
     hosts.add_preparation(parser)
+    hosts.add_numa_strategy(parser)
     group = parser.add_argument_group('hosts for shared guests')
     group.add_argument(
         '--role',
@@ -107,6 +113,7 @@ def groups(
         host, _ = hosts.load(source, own)
         with base.about(f'--fleet {size}:{source}'):
             empty = preparation.prepare(host, _settings(own), requests)
+        empty = hosts.with_numa_strategy(empty, own)
         found.append(HostGroup(size, source, empty))
     return found
 

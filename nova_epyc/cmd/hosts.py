@@ -3,11 +3,13 @@
 
 import argparse
 from collections.abc import Sequence
+import dataclasses
 import os
 import re
 
 from nova_epyc import errors
 from nova_epyc.cmd import base
+from nova_epyc.core.allocation.allocator import Allocator
 from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.topology import builder
@@ -102,6 +104,23 @@ def add_preparation(parser: argparse.ArgumentParser) -> None:
         metavar='TYPE',
         help='for images that name none (default: %(default)s)',
     )
+
+
+def add_numa_strategy(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        '--numa-strategy',
+        choices=('spread', 'pack'),
+        help='of equally good NUMA nodes, take the emptiest or the fullest; '
+        'pack is [compute] packing_host_numa_cells_allocation_strategy '
+        '(default: spread, as in Nova)',
+    )
+
+
+def with_numa_strategy(empty: Ledger, args: argparse.Namespace) -> Ledger:
+    """Return an idle host's ledger with ``--numa-strategy`` applied."""
+    pack = args.numa_strategy == 'pack'
+    host_map = dataclasses.replace(empty.host_map, pack_nodes=pack)
+    return dataclasses.replace(empty, allocator=Allocator(host_map))
 
 
 def load(

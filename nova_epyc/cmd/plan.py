@@ -42,6 +42,7 @@ class Plan(base.Lister):
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         hosts.add_source(parser)
         hosts.add_preparation(parser)
+        hosts.add_numa_strategy(parser)
         parser.add_argument(
             '--flavor',
             action='append',
@@ -70,6 +71,7 @@ class Plan(base.Lister):
         empty = hosts.prepare(
             host, args, [flavor.request(image) for flavor, _ in wanted]
         )
+        empty = hosts.with_numa_strategy(empty, args)
 
         rows: list[dict[str, Any]] = []
         guests = []

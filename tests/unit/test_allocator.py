@@ -22,17 +22,20 @@ def request(vcpus, level, gib=1, **specs):
     )
 
 
-def fit(host, wanted, free_cores=None):
+def fit(host, wanted, free_cores=None, pack=False, used_mib=()):
     """``free_cores`` names each free core by its first thread."""
     free = host.cpus
     if free_cores is not None:
         firsts = cpuset.members(cpuset.parse(free_cores))
         free = cpuset.union(host.core_of[cpu] for cpu in firsts)
     nodes = [
-        node._replace(free=node.free & free)
+        node._replace(
+            free=node.free & free,
+            memory_used_mib=dict(used_mib).get(node.id, 0),
+        )
         for node in state.idle(host, host.cpus)
     ]
-    return Allocator(hostmap.HostMap(host)).fit(nodes, wanted)
+    return Allocator(hostmap.HostMap(host, pack_nodes=pack)).fit(nodes, wanted)
 
 
 def cores(host, placement):
@@ -90,8 +93,9 @@ class BestFitTest(unittest.TestCase):
     def test_cells_go_on_the_nearest_nodes(self):
         host = parts.named('2x7763', nps='4')
         wanted = request(4, 'ccx', 2, numa_nodes=2)
-        placement = fit(host, wanted, '0-7,64-79,112-127')
-        self.assertEqual([4, 7], [cell.node for cell in placement.cells])
+        for pack in False, True:
+            placement = fit(host, wanted, '0-7,64-79,112-127', pack)
+            self.assertEqual([4, 7], [cell.node for cell in placement.cells])
 
     def test_32_cells(self):
         host = parts.named('2x7742', nps='l3')
@@ -129,6 +133,41 @@ class BestFitTest(unittest.TestCase):
             self.assertEqual(
                 expected, shapes.of_pins(hostmap.HostMap(host), wanted, got)
             )
+
+
+class NodeOrderTest(unittest.TestCase):
+    def test_spreading_and_packing(self):
+        # Eight nodes of 16 cores, in L3 domains of 8.
+        host = parts.named('2x7763', nps='4')
+        one, two = request(16, 'ccx'), request(32, 'ccx', 2, numa_nodes=2)
+        small, pair = request(4, 'core'), request(8, 'core', 2, numa_nodes=2)
+        for why, wanted, free, used, spread, packed in (
+            ('a tie', one, '0-127', {}, [0], [0]),
+            ('CPUs', one, '0-7,16-31', {}, [1], [0]),
+            ('CPUs', one, '0-23', {}, [0], [1]),
+            ('memory', one, '0-31', {0: 1}, [1], [0]),
+            ('memory', one, '0-31', {1: 1}, [0], [1]),
+            ('CPUs before memory', one, '0-23', {0: 1}, [0], [1]),
+            ('a broken domain first', small, '0-9,16-31', {}, [0], [0]),
+            ('a broken domain first', small, '0-7,16-25', {}, [1], [1]),
+            ('two cells', two, '0-7,16-39,48-63', {}, [1, 3], [0, 2]),
+            ('two cells', two, '0-63', {0: 1, 3: 2}, [1, 2], [0, 3]),
+            ('either socket', two, '8-23,64-95', {}, [4, 5], [0, 1]),
+            (
+                'a broken domain, though the other socket is emptier',
+                pair,
+                '0-1,16-23,64-127',
+                {4: 1, 5: 2, 6: 3, 7: 4},
+                [0, 1],
+                [0, 1],
+            ),
+        ):
+            with self.subTest(why, free=free):
+                found = [
+                    list(fit(host, wanted, free, pack, used).nodes)
+                    for pack in (False, True)
+                ]
+                self.assertEqual([spread, packed], found)
 
 
 class RefusalTest(unittest.TestCase):

@@ -54,10 +54,26 @@ class HostMapTest(unittest.TestCase):
         )
         self.assertEqual(
             hostmap.HostMap(
-                found.host, True, 4, False, 'q35', ('EPYC',), frozenset()
+                found.host,
+                max_die_cores=4,
+                machine_type='q35',
+                cpu_models=('EPYC',),
+                features=frozenset(),
+                pack_nodes=True,
+                always_packs=True,
             ),
             found,
         )
+        # That release packed its own guests, whatever Nova did with the rest.
+        self.assertFalse(found.nova_packs_nodes)
+        self.assertEqual(found, hostmap.decode(hostmap.encode(found)))
+
+    def test_the_packing_option(self):
+        for pack in False, True:
+            text = hostmap.encode(hostmap.HostMap(None, pack_nodes=pack))
+            found = hostmap.decode(text)
+            self.assertEqual(pack, found.pack_nodes)
+            self.assertEqual(pack, found.nova_packs_nodes)
 
     def test_the_largest_hosts_take_under_2_kb(self):
         for name in ('2x7742', '2x9754', '2x9755', '2x9965'):

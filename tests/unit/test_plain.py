@@ -2,6 +2,7 @@
 """The nodes that a plain pinned guest gets, against Nova's own fit."""
 
 import dataclasses
+import itertools
 import random
 import unittest
 
@@ -39,18 +40,21 @@ FLAVORS = [
 class NodeOrderTest(unittest.TestCase):
     def test_the_nodes_are_novas(self):
         specs = {each: nova_view.request_spec(each) for each in FLAVORS}
-        for seed in range(6):
+        for seed, pack in itertools.product(range(6), (False, True)):
             dice = random.Random(seed)
             idle = workloads.host('2x7302', nps='12'[seed % 2])
-            host = fleet.SimulatedHost(idle)
+            host = fleet.SimulatedHost(
+                fleet.packing_nodes(idle) if pack else idle
+            )
             view = nova_view.HostView(host)
             for flavor in dice.choices(FLAVORS, k=20):
                 ours = host.ledger.fit(flavor.request())
-                fitted = hardware.numa_fit_instance_to_host(
-                    view.state().numa_topology,
-                    specs[flavor].numa_topology.obj_clone(),
-                    provider_mapping=None,
-                )
+                with nova_view.packing(pack):
+                    fitted = hardware.numa_fit_instance_to_host(
+                        view.state().numa_topology,
+                        specs[flavor].numa_topology.obj_clone(),
+                        provider_mapping=None,
+                    )
                 self.assertEqual(not fitted, isinstance(ours, Refusal))
                 if fitted:
                     novas = convert.assignment_of(fitted)

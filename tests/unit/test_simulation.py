@@ -224,6 +224,7 @@ class AgainstNovaTest(unittest.TestCase):
             workloads.host('1x7502', nps='2', huge_pages=24, smt=smt)
             for smt in (True, False)
         ]
+        kinds += list(map(fleet.packing_nodes, kinds))
         for _ in range(120):
             host = fleet.SimulatedHost(chance.choice(kinds))
             nodes = [

@@ -186,7 +186,13 @@ class Allocator:
         nodes: Sequence[NodeState],
         affinity: cells.Affinity,
     ) -> Assignment | Refusal:
-        offer = options.Offer(ladder.request, self.selectors, nodes, affinity)
+        offer = options.Offer(
+            ladder.request,
+            self.selectors,
+            nodes,
+            affinity,
+            pack=self.host_map.pack_nodes,
+        )
         best, best_devices, refusal = None, 0, None
         for rung in ladder.rungs:
             if not (chosen := self._nodes(offer, rung)):

@@ -3,15 +3,15 @@
 
 The order of preference is: the fewest free devices that the guest does not
 need, the smallest price (the L3 domains spanned and the CPUs fenced), the
-nearest nodes, the best fit, the lowest node. Each node is tried as the seed
-that the others must be near, and each try is one assignment problem. Where a
-rule refuses the result, ``rules`` searches on.
+nearest nodes, the least damage, Nova's order of nodes, the lowest node. Each
+node is tried as the seed that the others must be near, and each try is one
+assignment problem. Where a rule refuses the result, ``rules`` searches on.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nova_epyc.core.allocation import matching
 from nova_epyc.core.allocation import rules
@@ -30,8 +30,8 @@ class Option(NamedTuple):
     devices: int
     price: tuple[int, int]
     damage: tuple[int, ...]
-    #: The node's free CPUs afterwards.
-    left: int
+    #: The node's place in Nova's order, which spreads guests or packs them.
+    order: tuple[int, int]
 
 
 Row = Sequence[Option | None]
@@ -102,11 +102,15 @@ def _best_node(row: Row, judges: Sequence[rules.Judge]) -> list[int] | None:
     return next(accepted, None)
 
 
+def _ranks(keys: Iterable[tuple[Any, ...]]) -> dict[tuple[Any, ...], int]:
+    return {key: rank for rank, key in enumerate(sorted(set(keys)))}
+
+
 class _Search:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         fits = {
-            (each.devices, each.damage, each.left, position)
+            (each.devices, each.damage, each.order, position)
             for row in problem.rows
             for position, each in enumerate(row)
             if each
@@ -115,10 +119,17 @@ class _Search:
         #: The nodes that some cell can use, best fit first.
         self._usable = list(dict.fromkeys(fit[-1] for fit in best_first))
         # Unlike the fits themselves, their ranks can be added up.
-        distinct = dict.fromkeys(fit[:-1] for fit in best_first)
-        ranks = {fit: rank for rank, fit in enumerate(distinct)}
+        damages = _ranks(fit[:2] for fit in fits)
+        orders = _ranks(fit[2] for fit in fits)
+        # No sum of places in Nova's order may outweigh any damage.
+        weight = len(orders) * len(problem.row_of)
         self._fit_ranks = [
-            [ranks[o.devices, o.damage, o.left] if o else 0 for o in row]
+            [
+                damages[o.devices, o.damage] * weight + orders[o.order]
+                if o
+                else 0
+                for o in row
+            ]
             for row in problem.rows
         ]
         # Cells cost the same if they share a row and a distance from cell 0.

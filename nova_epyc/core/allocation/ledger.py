@@ -77,7 +77,7 @@ class Ledger:
         if request.spec.pins_l3:
             answer = self.allocator.fit(self.nodes, request, affinity or own)
         else:
-            answer = plain.fit(self.host_map.host, self.nodes, request, own)
+            answer = plain.fit(self.host_map, self.nodes, request, own)
             if isinstance(answer, Assignment):
                 answer = self.repacked(answer, request.numa.thread_policy)
         if isinstance(answer, Refusal):

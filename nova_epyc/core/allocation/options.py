@@ -35,7 +35,10 @@ class Offer:
         selectors: Mapping[int, selection.Selector],
         nodes: Sequence[NodeState],
         affinity: cells.Affinity,
+        *,
+        pack: bool,
     ) -> None:
+        self._pack = pack
         self.nodes, self.affinity = nodes, affinity
         self._request, self._selectors = request, selectors
         self._rows: dict[Rung, _ByDemand] = {}
@@ -128,7 +131,8 @@ class Offer:
         # Beside free devices the emptiest node is best, as in Nova: a node
         # that is packed full strands them.
         damage = (-left, *pick.damage) if devices else pick.damage
-        return cells.Option(devices, pick.price, damage, left)
+        order = node.nova_order(pack=self._pack)
+        return cells.Option(devices, pick.price, damage, order)
 
     def _by_cpus(self, rung: Rung) -> _ByDemand:
         """What each demand would cost on each node, by CPUs alone."""
@@ -155,6 +159,7 @@ class Offer:
                 (
                     units.likeness(self._selectors[node.id].units, node.free),
                     self.devices_on([node]),
+                    node.nova_order(pack=self._pack),
                 ),
                 position,
             )

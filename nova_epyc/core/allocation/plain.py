@@ -20,17 +20,18 @@ from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.guest.assignment import AssignedCell
 from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.core.topology import cpuset
+from nova_epyc.core.topology import hostmap
 from nova_epyc.core.topology import model
 from nova_epyc.core.topology.cpuset import Mask
 
 
 def fit(
-    host: model.Host | None,
+    host_map: hostmap.HostMap,
     nodes: Sequence[state.NodeState],
     request: Request,
     affinity: Affinity | None = None,
 ) -> Assignment | Refusal:
-    answer = _fit(host, nodes, request, affinity.spare if affinity else {})
+    answer = _fit(host_map, nodes, request, affinity.spare if affinity else {})
     if not (affinity and affinity.required) or isinstance(answer, Refusal):
         return answer
     for rule in filter(None, (affinity.preferred, affinity.required)):
@@ -38,14 +39,14 @@ def fit(
             return answer
         for some in itertools.combinations(nodes, len(request.cells)):
             if rule.accepts(frozenset(node.id for node in some)):
-                other = _fit(host, some, request, {})
+                other = _fit(host_map, some, request, {})
                 if isinstance(other, Assignment):
                     return other
     return WRONG_NODES
 
 
 def _fit(
-    host: model.Host | None,
+    host_map: hostmap.HostMap,
     nodes: Sequence[state.NodeState],
     request: Request,
     spare: Mapping[int, int],
@@ -60,9 +61,9 @@ def _fit(
     if request.numa.isolate_emulator:
         counts[0] += 1
     # Under this policy Nova takes whole cores alone.
-    whole = host if request.numa.thread_policy == 'require' else None
+    whole = host_map.host if request.numa.thread_policy == 'require' else None
     usable = [_usable(whole, node) for node in nodes]
-    order = _novas_order(nodes, request, spare)
+    order = _novas_order(nodes, request, spare, pack=host_map.nova_packs_nodes)
     rows: list[matching.Row] = [
         [
             rank
@@ -100,22 +101,19 @@ def _novas_order(
     nodes: Sequence[state.NodeState],
     request: Request,
     spare: Mapping[int, int],
+    *,
+    pack: bool,
 ) -> list[int]:
-    """The order in which Nova tries nodes. By default it spreads guests."""
+    """Return the nodes' positions, in the order that Nova tries them."""
     if len(nodes) == len(request.cells):
         return list(range(len(nodes)))
 
-    def fullness(position: int) -> tuple[int, int, int]:
-        node = nodes[position]
-        cpus = (
-            -node.free.bit_count()
-            if request.pinned_vcpus
-            else node.shared_used
-        )
-        memory = node.memory_used_mib - node.memory_mib
-        return spare.get(node.id, 0), cpus, memory
-
-    return sorted(range(len(nodes)), key=fullness)
+    pinned = bool(request.pinned_vcpus)
+    keys = [
+        (spare.get(node.id, 0), node.nova_order(pack=pack, pinned=pinned))
+        for node in nodes
+    ]
+    return sorted(range(len(nodes)), key=keys.__getitem__)
 
 
 def _first_permutation(rows: Sequence[matching.Row]) -> list[int] | None:

@@ -36,6 +36,18 @@ class NodeState(NamedTuple):
     cpu_ratio: float | None = None
     ram_ratio: float | None = None
 
+    def nova_order(
+        self, *, pack: bool, pinned: bool = True
+    ) -> tuple[int, int]:
+        """Return the key by which Nova sorts nodes: by CPUs, then by memory.
+
+        :param pack: Put the fullest node first, and not the emptiest.
+        :param pinned: Whether the guest has dedicated CPUs.
+        """
+        cpus = self.free.bit_count() if pinned else -self.shared_used
+        memory = self.memory_mib - self.memory_used_mib
+        return (cpus, memory) if pack else (-cpus, -memory)
+
     def emptied(self) -> 'NodeState':
         """The same node with no guests."""
         return self._replace(

@@ -51,6 +51,14 @@ class HostMap:
     features: frozenset[str] = frozenset(Feature)
     #: ``[compute] packing_host_numa_cells_allocation_strategy``.
     pack_nodes: bool = False
+    #: Whether the host's release ignores that option. Such a release packs
+    #: L3-pinned guests, and does not publish the option's value.
+    always_packs: bool = False
+
+    @property
+    def nova_packs_nodes(self) -> bool:
+        """Whether Nova's own fit packs. Where unknown, assume its default."""
+        return self.pack_nodes and not self.always_packs
 
     @property
     def offers_l3(self) -> bool:
@@ -66,8 +74,9 @@ def encode(host_map: HostMap) -> str:
         'machine_type': host_map.machine_type,
         'cpu_models': host_map.cpu_models,
         'features': sorted(host_map.features),
-        'pack_nodes': host_map.pack_nodes,
     }
+    if not host_map.always_packs:
+        body['pack_nodes'] = host_map.pack_nodes
     packed = zlib.compress(json.dumps(body, separators=(',', ':')).encode(), 9)
     return json.dumps(
         {'version': VERSION, 'data': base64.b64encode(packed).decode()}
@@ -100,8 +109,8 @@ def decode(text: str) -> HostMap:
             machine_type=str(body['machine_type']),
             cpu_models=None if models is None else tuple(map(str, models)),
             features=frozenset(map(str, body.get('features', ()))),
-            # A release that does not publish it always packs.
             pack_nodes=bool(body.get('pack_nodes', True)),
+            always_packs='pack_nodes' not in body,
         )
     except (
         ArithmeticError,

@@ -93,6 +93,14 @@ def packing_unmarked(host: estate.Compute) -> estate.Compute:
     return dataclasses.replace(host, map_text=hostmap.encode(changed))
 
 
+def packing_nodes(host: estate.Compute) -> estate.Compute:
+    """Return a copy of a host that fills one NUMA node before the next."""
+    changed = dataclasses.replace(
+        host.host_map, pack_nodes=True, always_packs=False
+    )
+    return dataclasses.replace(host, map_text=hostmap.encode(changed))
+
+
 def dedicated_cpus(hosts: Iterable[estate.Compute]) -> int:
     return sum(n.dedicated.bit_count() for host in hosts for n in host.nodes)
 

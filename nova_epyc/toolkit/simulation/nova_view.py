@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Simulated hosts and flavors as the objects that Nova's scheduler reads."""
 
+from collections.abc import Iterator
+import contextlib
 import functools
 from typing import Any
 import uuid
@@ -28,6 +30,7 @@ objects.register_all()
 _NO_UUID = str(uuid.UUID(int=0))
 # Nova's default, where a snapshot has none.
 _RAM_RATIO = 1.0
+_PACKING = 'packing_host_numa_cells_allocation_strategy'
 
 
 def request_spec(flavor: estate.Flavor) -> Any:
@@ -126,18 +129,30 @@ class NovasFit:
         self, host: fleet.SimulatedHost, flavor: estate.Flavor
     ) -> Assignment | None:
         seen = self._view(host).state()
-        fitted = hardware.numa_fit_instance_to_host(
-            seen.numa_topology,
-            # The fit writes its pins into this.
-            self._spec(flavor).numa_topology.obj_clone(),
-            provider_mapping=None,
-            limits=objects.NUMATopologyLimits(
-                cpu_allocation_ratio=seen.cpu_allocation_ratio,
-                ram_allocation_ratio=seen.ram_allocation_ratio,
-            ),
-            pci_stats=seen.pci_stats,
-        )
+        with packing(host.ledger.host_map.nova_packs_nodes):
+            fitted = hardware.numa_fit_instance_to_host(
+                seen.numa_topology,
+                # The fit writes its pins into this.
+                self._spec(flavor).numa_topology.obj_clone(),
+                provider_mapping=None,
+                limits=objects.NUMATopologyLimits(
+                    cpu_allocation_ratio=seen.cpu_allocation_ratio,
+                    ram_allocation_ratio=seen.ram_allocation_ratio,
+                ),
+                pci_stats=seen.pci_stats,
+            )
         return convert.assignment_of(fitted) if fitted else None
+
+
+@contextlib.contextmanager
+def packing(pack: bool) -> Iterator[None]:
+    """Make Nova's NUMA fit in this process pack nodes, or spread guests."""
+    before = hardware.CONF.compute[_PACKING]
+    hardware.CONF.set_override(_PACKING, pack, group='compute')
+    try:
+        yield
+    finally:
+        hardware.CONF.set_override(_PACKING, before, group='compute')
 
 
 def _cell(host: fleet.SimulatedHost, node: state.NodeState) -> Any:

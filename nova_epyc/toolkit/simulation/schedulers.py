@@ -48,7 +48,9 @@ class StockNova:
     ) -> Refusal:
         if refusal := host.not_offered(ask):
             return refusal
-        answer = plain.fit(host.topology, host.ledger.nodes, ask.request)
+        answer = plain.fit(
+            host.ledger.host_map, host.ledger.nodes, ask.request
+        )
         return answer if isinstance(answer, Refusal) else _NOVA_REFUSES
 
     def _spare_if_passed(

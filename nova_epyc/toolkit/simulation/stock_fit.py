@@ -32,7 +32,7 @@ def passes(host: fleet.SimulatedHost, request: Request) -> bool:
     """Whether ``NUMATopologyFilter`` would pass a host."""
     if _is_common(request):
         return any(_holds(node, request) for node in host.ledger.nodes)
-    answer = plain.fit(host.topology, host.ledger.nodes, request)
+    answer = plain.fit(host.ledger.host_map, host.ledger.nodes, request)
     return isinstance(answer, Assignment)
 
 
@@ -80,9 +80,10 @@ def _holds(node: NodeState, request: Request) -> bool:
 def _common_fit(
     host: fleet.SimulatedHost, request: Request
 ) -> Assignment | None:
-    node = max(
+    pack = host.ledger.host_map.nova_packs_nodes
+    node = min(
         (node for node in host.ledger.nodes if _holds(node, request)),
-        key=lambda n: (n.free.bit_count(), n.memory_mib - n.memory_used_mib),
+        key=lambda node: node.nova_order(pack=pack),
         default=None,
     )
     if node is None:

@@ -39,6 +39,32 @@ class SimulateTest(shell.Mixin, unittest.TestCase):
         self.assertLess(stock['aligned'], 20)
         self.assertEqual(ours['pinned_cpus'], stock['pinned_cpus'])
 
+    def test_numa_strategy(self):
+        # Two guests of half a node, and then one of a whole node.
+        trace = self.file('start,end,vcpus\n1,,16\n2,,16\n3,,32\n')
+        whole = '1:1x7502:nps2,cpu-dedicated-set=0-63'
+        for arguments, refused in (
+            ((whole,), 1),
+            ((whole, '--numa-strategy', 'pack'), 0),
+            ((f'{whole},numa-strategy=pack',), 0),
+            ((f'{whole},numa-strategy=spread', '--numa-strategy', 'pack'), 1),
+        ):
+            ours, _, stock = self.rows(
+                'simulate', '--trace', trace, '--fleet', *arguments
+            )
+            self.assertEqual(
+                (refused, refused), (ours['refused'], stock['refused'])
+            )
+
+    def test_plan_takes_the_numa_strategy_too(self):
+        flavor = 'vcpus=16,hw:cpu_policy=dedicated,hw:l3_pinning=ccd,count=2'
+        for arguments, nodes in (
+            ((), [[0], [1]]),
+            (('--numa-strategy', 'pack'), [[0], [0]]),
+        ):
+            rows = self.rows('plan', '2x7763', '--flavor', flavor, *arguments)
+            self.assertEqual(nodes, [row['nodes'] for row in rows])
+
     def test_fences_are_reported_and_cause_refusals(self):
         [row] = self.rows(
             *SMALL,
