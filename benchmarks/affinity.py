@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from benchmarks import kernel_model
 from benchmarks import report
-from nova_epyc.core.allocation import crowding
-from nova_epyc.core.allocation import homes
-from nova_epyc.core.guest.activity import Activity
+from nova_epyc.core.homes import crowding
+from nova_epyc.core.homes import policy
+from nova_epyc.core.homes.activity import Activity
 from nova_epyc.toolkit.readers import parts
 
 #: Each part, and the most L3 domains that its mean home may have.
@@ -70,18 +70,18 @@ def balanced(
     """:param sleepers: So many, from the first, have been idle for hours."""
     allowed = sum(domain.cpus for domain in domains)
     guests = [
-        (homes.Floater if n < sleepers else homes.newcomer)(
+        (policy.VcpuGroup if n < sleepers else policy.new_group)(
             str(n), size, allowed
         )
         for n, size in enumerate(sizes)
     ]
-    floaters = homes.place(domains, [], guests)
+    groups = policy.place(domains, [], guests)
     kernel = kernel_model.Kernel(len(domains), domains[0].cores, len(sizes))
-    step = homes.INTERVAL
+    step = policy.INTERVAL
     for start in range(0, len(busy), step):
         places = [
             [n for n, domain in enumerate(domains) if domain.cpus & each.home]
-            for each in floaters
+            for each in groups
         ]
         ran, waited = [0.0] * len(sizes), [0.0] * len(sizes)
         for counts in busy[start : start + step]:
@@ -94,9 +94,9 @@ def balanced(
             yield Second(kernel, places)
         measured = [
             each.after(Activity(load, wait), step)
-            for each, load, wait in zip(floaters, ran, waited, strict=True)
+            for each, load, wait in zip(groups, ran, waited, strict=True)
         ]
-        floaters = homes.rebalance(domains, measured, start + step)
+        groups = policy.rebalance(domains, measured, start + step)
 
 
 class Outcome(NamedTuple):

@@ -135,7 +135,7 @@ class Cloud(base.ServersTestBase):
             _unless_unread,
         )
         # A test makes the passes that it wants.
-        self._patch('nova_epyc.virt.balancer.Balancer.interval', 86400)
+        self._patch('nova_epyc.virt.homes.balancer.Balancer.interval', 86400)
 
     def _patch(self, name: str, value: object) -> None:
         self.useFixture(fixtures.MonkeyPatch(name, value))

@@ -22,14 +22,14 @@ from nova_epyc.core.topology import hostmap
 from nova_epyc.seams import base
 from nova_epyc.seams import convert
 from nova_epyc.seams import encryption
-from nova_epyc.virt import balancer
 from nova_epyc.virt import fences
 from nova_epyc.virt import guest_config
 from nova_epyc.virt import holdings
 from nova_epyc.virt import patches
 from nova_epyc.virt import power
-from nova_epyc.virt import repinning
 from nova_epyc.virt import survey
+from nova_epyc.virt.homes import balancer
+from nova_epyc.virt.homes import repinning
 
 LOG = logging.getLogger(__name__)
 

@@ -70,7 +70,7 @@ def _fit(
         convert.field(limit, 'ram_allocation_ratio'),
     )
     if balancer := claim.tracker.driver.epyc_balancer:
-        taken = balancer.trespass
+        taken = balancer.cpus_to_withhold
         nodes = tuple(each._replace(free=each.free & ~taken) for each in nodes)
     rule = affinity.of(
         topology,

@@ -158,13 +158,11 @@ class HomesTest(TestCase):
         self.assertEqual(1, self.log.count('libvirt gives no statistics'))
         self.delete(server)
         self.balance('a')
-        self.assertEqual(
-            {}, self.computes['a'].driver.epyc_balancer._residents
-        )
+        self.assertEqual({}, self.computes['a'].driver.epyc_balancer._guests)
 
     def test_a_failing_policy_stops_no_boot(self):
         self.add_host('a', base.rome(kept=LOW))
-        self.stub_out('nova_epyc.core.allocation.homes.place', None)
+        self.stub_out('nova_epyc.core.homes.policy.place', None)
         server = self.active(self.flavor(2, HOME))
         self.assertEqual(oracle.cpulist(LOW), self.home(server))
         self.assertIn('Cannot give the guest a home', self.log)
@@ -247,7 +245,7 @@ class MovesTest(TestCase):
                 self.assertNotIn('nova-epyc', self.xml(server))
                 self.balance('b', 2)
 
-    def test_what_a_stock_source_leaves_is_found_and_mended(self):
+    def test_what_a_stock_source_leaves_is_found_and_corrected(self):
         self.add_host('a', base.rome(kept=LOW).but(options=ALL))
         self.add_host('b', base.rome(kept=HIGH))
         server = self.active(self.flavor(2, {}), host='a')

@@ -15,7 +15,7 @@ LAYERS = (
     ('core.topology',),
     ('core.flavor',),
     ('core.guest',),
-    ('core.allocation',),
+    ('core.allocation', 'core.homes'),
     ('conf', 'metadefs'),
     ('seams',),
     ('api', 'scheduler', 'virt'),

@@ -5,18 +5,18 @@ import random
 import unittest
 
 from nova_epyc import errors
-from nova_epyc.core.allocation import crowding
-from nova_epyc.core.allocation import homes
 from nova_epyc.core.allocation.allocator import Allocator
 from nova_epyc.core.flavor import nova_keys
 from nova_epyc.core.flavor import our_keys
 from nova_epyc.core.flavor import traits
-from nova_epyc.core.guest import activity
 from nova_epyc.core.guest import cpu_model
 from nova_epyc.core.guest import shapes
 from nova_epyc.core.guest import view
-from nova_epyc.core.guest.activity import Activity
 from nova_epyc.core.guest.assignment import Assignment
+from nova_epyc.core.homes import activity
+from nova_epyc.core.homes import crowding
+from nova_epyc.core.homes import policy
+from nova_epyc.core.homes.activity import Activity
 from nova_epyc.core.topology import hostmap
 from nova_epyc.toolkit.readers import parts
 
@@ -29,11 +29,11 @@ class Host:
         self.layout, self.now = layout, 0
         self.shared = shared or layout.cpus
         self.domains = crowding.shared_domains(layout, self.shared)
-        self.floaters = homes.place(
+        self.groups = policy.place(
             self.domains,
             [],
             [
-                homes.newcomer(str(n), s, self.shared)
+                policy.new_group(str(n), s, self.shared)
                 for n, s in enumerate(sizes)
             ],
         )
@@ -43,21 +43,21 @@ class Host:
         changed = []
         for _ in range(passes):
             self.now += 10
-            before = [each.after(busy(each), 10) for each in self.floaters]
-            self.floaters = homes.rebalance(self.domains, before, self.now)
+            before = [each.after(busy(each), 10) for each in self.groups]
+            self.groups = policy.rebalance(self.domains, before, self.now)
             changed += [
                 old.guest
-                for old, new in zip(before, self.floaters, strict=True)
+                for old, new in zip(before, self.groups, strict=True)
                 if old.home != new.home
             ]
         return changed
 
     def nodes(self, guest):
-        home = self.floaters[guest].home
+        home = self.groups[guest].home
         return {node.id for node in self.layout.nodes if node.cpus & home}
 
     def width(self, guest):
-        home = self.floaters[guest].home
+        home = self.groups[guest].home
         return sum(bool(each.cpus & home) for each in self.layout.l3_domains)
 
 
@@ -72,14 +72,14 @@ class PolicyTest(unittest.TestCase):
             sizes = chance.choices([1, 2, 8, 24, 70, 300], k=6)
             host = Host(layout, sizes, shared)
 
-            def erratic(floater, chance=chance):
-                load = chance.random() * floater.vcpus * chance.randrange(2)
+            def erratic(group, chance=chance):
+                load = chance.random() * group.vcpus * chance.randrange(2)
                 return Activity(load, chance.choice([0] * 9 + [load, None]))
 
             changed = []
             for _ in range(120):
                 changed += host.run(3, erratic)
-                for each in host.floaters:
+                for each in host.groups:
                     self.assertFalse(each.home & ~shared, seed)
                     self.assertGreaterEqual(
                         each.home.bit_count(),
@@ -92,16 +92,16 @@ class PolicyTest(unittest.TestCase):
         host = Host(parts.named('1x7742'), [8])
         changed = host.run(360, lambda _: Activity(1, int(host.width(0) < 3)))
         self.assertIn(len(changed), range(3, 21))
-        self.assertEqual(0, host.floaters[0].activity.wait)
+        self.assertEqual(0, host.groups[0].activity.wait)
 
     def test_homes_come_to_rest_under_a_steady_load(self):
         host = Host(MILAN, [2, 4, 8, 16] * 10)
-        host.floaters = [
-            dataclasses.replace(each, peak=0) for each in host.floaters
+        host.groups = [
+            dataclasses.replace(each, peak=0) for each in host.groups
         ]
 
-        def steady(floater):
-            return Activity(floater.vcpus * (int(floater.guest) % 7) / 10, 0)
+        def steady(group):
+            return Activity(group.vcpus * (int(group.guest) % 7) / 10, 0)
 
         self.assertTrue(host.run(120, steady))
         self.assertEqual([], host.run(120, steady))
@@ -109,23 +109,23 @@ class PolicyTest(unittest.TestCase):
 
     def test_busy_guests_in_one_home_are_parted(self):
         host = Host(MILAN, [16, 16])
-        home = host.floaters[0].home
-        host.floaters[1] = dataclasses.replace(
-            host.floaters[1], home=home, node=host.floaters[0].node
+        home = host.groups[0].home
+        host.groups[1] = dataclasses.replace(
+            host.groups[1], home=home, node=host.groups[0].node
         )
         host.run(1, lambda _: Activity(8, 8))
         self.assertEqual(1, host.width(0))
-        self.assertFalse(host.floaters[0].home & host.floaters[1].home)
+        self.assertFalse(host.groups[0].home & host.groups[1].home)
 
     def test_only_a_starved_guest_leaves_its_node_and_it_returns(self):
         host = Host(parts.named('2x7763', nps='4'), [16])
-        [first] = host.floaters
+        [first] = host.groups
         node = host.layout.node_by_id[first.node]
         host.run(5, lambda _: Activity(8, 8))
-        self.assertEqual(node.cpus, host.floaters[0].home)
+        self.assertEqual(node.cpus, host.groups[0].home)
 
-        neighbour = homes.newcomer('neighbour', 32, node.cpus)
-        host.floaters += homes.place(host.domains, host.floaters, [neighbour])
+        neighbour = policy.new_group('neighbour', 32, node.cpus)
+        host.groups += policy.place(host.domains, host.groups, [neighbour])
         host.run(5, lambda each: Activity(each.vcpus * 2 / 3, each.vcpus / 3))
         self.assertGreater(len(host.nodes(0)), 1)
         self.assertEqual({node.id}, host.nodes(1))

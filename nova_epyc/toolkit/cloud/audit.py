@@ -17,7 +17,7 @@ from nova_epyc.core.flavor import traits
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.flavor.vocabulary import Level
 from nova_epyc.core.guest import shapes
-from nova_epyc.core.guest import thread_pins
+from nova_epyc.core.homes import thread_pins
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import model
 from nova_epyc.core.topology.cpuset import Mask

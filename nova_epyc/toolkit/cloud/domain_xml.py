@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from nova_epyc import errors
-from nova_epyc.core.guest import thread_pins
+from nova_epyc.core.homes import thread_pins
 from nova_epyc.core.topology import safexml
 from nova_epyc.core.topology.cpuset import Mask
 

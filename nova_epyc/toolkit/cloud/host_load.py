@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import prometheus_client
 
-from nova_epyc.core.allocation import crowding
-from nova_epyc.core.guest import activity
-from nova_epyc.core.guest.activity import Activity
+from nova_epyc.core.homes import activity
+from nova_epyc.core.homes import crowding
+from nova_epyc.core.homes.activity import Activity
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import model
 from nova_epyc.core.topology.cpuset import Mask
@@ -48,7 +48,7 @@ def measure(
     seconds: float,
 ) -> tuple[list[DomainLoad], list[GuestLoad]]:
     parts = crowding.shared_domains(host, host.cpus)
-    load, wait = crowding.Crowding(parts), crowding.Crowding(parts)
+    load, wait = crowding.DomainTotals(parts), crowding.DomainTotals(parts)
     guests = []
     for domain in sorted(domains, key=lambda each: each.id):
         samples = earlier.get(domain.name, {}), later.get(domain.name, {})

@@ -13,7 +13,7 @@ import subprocess
 from typing import Any
 
 from nova_epyc import errors
-from nova_epyc.core.guest import activity
+from nova_epyc.core.homes import activity
 
 URI = re.compile(r'[a-z][a-z0-9]*(\+[a-z0-9]+)?://.*')
 

@@ -37,7 +37,7 @@ def within(domains: Iterable[SharedDomain], cpus: Mask) -> list[SharedDomain]:
     return [domain for domain in domains if domain.cpus & cpus]
 
 
-class Crowding:
+class DomainTotals:
     """An amount for each domain, such as a number of busy CPUs."""
 
     def __init__(self, domains: Sequence[SharedDomain]) -> None:

@@ -23,9 +23,9 @@ import dataclasses
 import math
 import zlib
 
-from nova_epyc.core.allocation import crowding
-from nova_epyc.core.allocation.crowding import SharedDomain
-from nova_epyc.core.guest.activity import Activity
+from nova_epyc.core.homes import crowding
+from nova_epyc.core.homes.activity import Activity
+from nova_epyc.core.homes.crowding import SharedDomain
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology.cpuset import Mask
 
@@ -60,7 +60,7 @@ _Domains = list[SharedDomain]
 
 
 @dataclasses.dataclass(frozen=True)
-class Floater:
+class VcpuGroup:
     """The floating vCPUs of one cell, or of a guest that has no cells."""
 
     guest: str
@@ -90,7 +90,7 @@ class Floater:
         wait = (self.activity and self.activity.wait) or 0
         return wait >= max(_WAIT_CPUS, _WAIT_SHARE * self.demand)
 
-    def after(self, activity: Activity, seconds: float) -> 'Floater':
+    def after(self, activity: Activity, seconds: float) -> 'VcpuGroup':
         """It with one more interval measured."""
         demand = activity.demand
         kept = 0.5 ** (seconds / _USUAL_HALF_LIFE) if self.activity else 0
@@ -104,35 +104,35 @@ class Floater:
         return dataclasses.replace(measured, calm=calm)
 
 
-def newcomer(guest: str, vcpus: int, allowed: Mask) -> Floater:
+def new_group(guest: str, vcpus: int, allowed: Mask) -> VcpuGroup:
     """Until it is measured, it is expected to use half of its vCPUs."""
-    return Floater(guest, vcpus, allowed, peak=vcpus / 2)
+    return VcpuGroup(guest, vcpus, allowed, peak=vcpus / 2)
 
 
 def place(
     domains: Sequence[SharedDomain],
-    residents: Sequence[Floater],
-    newcomers: Sequence[Floater],
-) -> list[Floater]:
-    """The newcomers with homes. No resident moves."""
-    host = _Pass(domains, [*residents, *newcomers])
-    return [host.rehome(each, rest=0, changes=0) for each in newcomers]
+    existing: Sequence[VcpuGroup],
+    new: Sequence[VcpuGroup],
+) -> list[VcpuGroup]:
+    """The new with homes. No resident moves."""
+    host = _Planner(domains, [*existing, *new])
+    return [host.choose_home(each, rest=0, changes=0) for each in new]
 
 
 def rebalance(
-    domains: Sequence[SharedDomain], floaters: Sequence[Floater], now: float
-) -> list[Floater]:
-    """The same floaters, in the same order, with the homes to give them."""
-    host, result = _Pass(domains, floaters), list(floaters)
+    domains: Sequence[SharedDomain], groups: Sequence[VcpuGroup], now: float
+) -> list[VcpuGroup]:
+    """The same groups, in the same order, with the homes to give them."""
+    host, result = _Planner(domains, groups), list(groups)
     changes: dict[str, set[float]] = collections.defaultdict(set)
-    for each in floaters:
+    for each in groups:
         changes[each.guest].update(t for t in each.changes if t > now - _HOUR)
     for index, each in sorted(
-        enumerate(floaters), key=lambda pair: -pair[1].demand
+        enumerate(groups), key=lambda pair: -pair[1].demand
     ):
         times = changes[each.guest]
         rest = now - max(times, default=-math.inf)
-        moved = host.rehome(each, rest, len(times))
+        moved = host.choose_home(each, rest, len(times))
         if moved.home != each.home:
             moved = dataclasses.replace(moved, changes=(*sorted(times), now))
         result[index] = moved
@@ -143,57 +143,59 @@ def _cpus(domains: _Domains) -> Mask:
     return cpuset.union(domain.cpus for domain in domains)
 
 
-class _Pass:
+class _Planner:
     """A host's loads, kept up to date as one home after another changes."""
 
     def __init__(
-        self, domains: Sequence[SharedDomain], floaters: Sequence[Floater]
+        self, domains: Sequence[SharedDomain], groups: Sequence[VcpuGroup]
     ) -> None:
         self.domains = domains
         self.nodes: dict[int, _Domains] = collections.defaultdict(list)
         for domain in domains:
             self.nodes[domain.node].append(domain)
-        self.demand = crowding.Crowding(domains)
-        self.usual = crowding.Crowding(domains)
-        self.vcpus = crowding.Crowding(domains)
-        for each in floaters:
+        self.demand = crowding.DomainTotals(domains)
+        self.usual = crowding.DomainTotals(domains)
+        self.vcpus = crowding.DomainTotals(domains)
+        for each in groups:
             self._count(each, 1)
 
-    def _count(self, floater: Floater, sign: int) -> None:
-        home = floater.home or floater.allowed
-        self.demand.add(home, sign * floater.demand)
-        self.usual.add(home, sign * floater.usual)
-        self.vcpus.add(home, sign * floater.vcpus)
+    def _count(self, group: VcpuGroup, sign: int) -> None:
+        home = group.home or group.allowed
+        self.demand.add(home, sign * group.demand)
+        self.usual.add(home, sign * group.usual)
+        self.vcpus.add(home, sign * group.vcpus)
 
-    def rehome(self, floater: Floater, rest: float, changes: int) -> Floater:
+    def choose_home(
+        self, group: VcpuGroup, rest: float, changes: int
+    ) -> VcpuGroup:
         """:param rest: Seconds since the guest's last change.
 
         :param changes: How many it has had in the last hour.
         """
-        self._count(floater, -1)
-        allowed = crowding.within(self.domains, floater.allowed)
-        home = crowding.within(allowed, floater.home)
-        enough = min(floater.vcpus, _cpus(allowed).bit_count())
-        if _cpus(home) != floater.home or floater.home.bit_count() < enough:
-            home = self._first_home(floater, allowed)
+        self._count(group, -1)
+        allowed = crowding.within(self.domains, group.allowed)
+        home = crowding.within(allowed, group.home)
+        enough = min(group.vcpus, _cpus(allowed).bit_count())
+        if _cpus(home) != group.home or group.home.bit_count() < enough:
+            home = self._first_home(group, allowed)
             node = home[0].node
         else:
-            node = self._node_of(floater, home)
+            node = self._node_of(group, home)
             if changes < MOST_CHANGES:
                 rest = rest if changes < _MOST_BY_CHOICE else 0
                 home = self._better_home(
-                    floater, home, self.nodes[node], allowed, rest
+                    group, home, self.nodes[node], allowed, rest
                 )
-        floater = dataclasses.replace(floater, home=_cpus(home), node=node)
-        self._count(floater, 1)
-        return floater
+        group = dataclasses.replace(group, home=_cpus(home), node=node)
+        self._count(group, 1)
+        return group
 
-    def _node_of(self, floater: Floater, home: _Domains) -> int:
+    def _node_of(self, group: VcpuGroup, home: _Domains) -> int:
         counts = collections.Counter(domain.node for domain in home)
         # A home leaves its node only after it has taken the whole of it.
         return max(
             counts,
-            key=lambda n: (n == floater.node, counts[n] / len(self.nodes[n])),
+            key=lambda n: (n == group.node, counts[n] / len(self.nodes[n])),
         )
 
     def _level(self, domains: _Domains) -> float:
@@ -202,92 +204,92 @@ class _Pass:
             self.demand.per_core(domains) + self.usual.per_core(domains)
         ) / 2 + _IDLE_VCPU * self.vcpus.per_core(domains)
 
-    def _emptiest_first(self, floater: Floater, domains: _Domains) -> _Domains:
+    def _emptiest_first(self, group: VcpuGroup, domains: _Domains) -> _Domains:
         # Ties fall differently for each guest. Homes that were all the same
         # pairs of domains would give the kernel no way from pair to pair.
         return sorted(
             domains,
             key=lambda domain: (
                 round(self._level([domain]), 6),
-                zlib.crc32(f'{domain.cpus} {floater.guest}'.encode()) % 251,
+                zlib.crc32(f'{domain.cpus} {group.guest}'.encode()) % 251,
             ),
         )
 
-    def _first_home(self, floater: Floater, allowed: _Domains) -> _Domains:
+    def _first_home(self, group: VcpuGroup, allowed: _Domains) -> _Domains:
         nodes = [self.nodes[n] for n in sorted({d.node for d in allowed})]
         nodes.sort(
             key=lambda node: (
-                _cpus(node).bit_count() < floater.vcpus,
-                not _cpus(node) & floater.home,
+                _cpus(node).bit_count() < group.vcpus,
+                not _cpus(node) & group.home,
                 self._level(node),
             )
         )
         home: _Domains = []
         for node in nodes:
-            if _cpus(home).bit_count() < floater.vcpus:
-                order = home + self._emptiest_first(floater, node)
-                home = order[: self._width(floater, order, node)]
+            if _cpus(home).bit_count() < group.vcpus:
+                order = home + self._emptiest_first(group, node)
+                home = order[: self._width(group, order, node)]
         return home
 
     def _better_home(
         self,
-        floater: Floater,
+        group: VcpuGroup,
         home: _Domains,
         node: _Domains,
         allowed: _Domains,
         rest: float,
     ) -> _Domains:
-        near = self._emptiest_first(floater, [d for d in home if d in node])
-        abroad = [domain for domain in home if domain not in node]
+        near = self._emptiest_first(group, [d for d in home if d in node])
+        remote = [domain for domain in home if domain not in node]
         others = self._emptiest_first(
-            floater, [domain for domain in node if domain not in home]
+            group, [domain for domain in node if domain not in home]
         )
-        if floater.waits:
+        if group.waits:
             far = [d for d in allowed if d not in home and d not in node]
-            return self._relieved(floater, home, others, far, rest)
-        order = near + abroad + others
-        if (width := self._width(floater, order, node)) > len(home):
+            return self._relieved(group, home, others, far, rest)
+        order = near + remote + others
+        if (width := self._width(group, order, node)) > len(home):
             return order[:width]
-        if min(rest, floater.calm) >= _REST_TO_NARROW:
-            width = self._width(floater, order, node, _MARGIN)
-            if width < len(home) and self._holds(floater, near):
+        if min(rest, group.calm) >= _REST_TO_NARROW:
+            width = self._width(group, order, node, _MARGIN)
+            if width < len(home) and self._holds(group, near):
                 return order[: max(width, len(home) // 2)]
-        if rest >= _REST_TO_MOVE and others and not abroad:
+        if rest >= _REST_TO_MOVE and others and not remote:
             traded = [*near[:-1], others[0]]
-            if self._is_worth(floater, home, traded, near[-1], others[0]):
+            if self._is_worth(group, home, traded, near[-1], others[0]):
                 return traded
         return home
 
     def _width(
         self,
-        floater: Floater,
+        group: VcpuGroup,
         order: _Domains,
         node: _Domains,
         margin: float = 1,
     ) -> int:
         """How many of these domains, from the first, a home needs."""
         cores = sum(domain.cores for domain in node)
-        wanted = floater.peak
-        if self.vcpus.total(node) + floater.vcpus > cores:
-            load = (self.usual.total(node) + floater.usual) / cores
+        wanted = group.peak
+        if self.vcpus.total(node) + group.vcpus > cores:
+            load = (self.usual.total(node) + group.usual) / cores
             wanted += _SPARE * min(load / _BUSY_NODE, 1) * cores / len(node)
         # A sliver of a CPU is not worth a domain.
         wanted = min(wanted * margin, cores) - _WAIT_CPUS
-        unmeasured = floater.activity and floater.activity.wait is None
+        unmeasured = group.activity and group.activity.wait is None
         least = min(_UNMEASURED_DOMAINS, len(node)) if unmeasured else 1
         threads = 0
         for width, domain in enumerate(order, 1):
             threads, wanted = threads + domain.threads, wanted - domain.cores
-            if width >= least and threads >= floater.vcpus and wanted <= 0:
+            if width >= least and threads >= group.vcpus and wanted <= 0:
                 return width
         return len(order)
 
-    def _holds(self, floater: Floater, domains: _Domains) -> bool:
-        return self.demand.idle(domains) + _WAIT_CPUS >= floater.demand
+    def _holds(self, group: VcpuGroup, domains: _Domains) -> bool:
+        return self.demand.idle(domains) + _WAIT_CPUS >= group.demand
 
     def _relieved(
         self,
-        floater: Floater,
+        group: VcpuGroup,
         home: _Domains,
         others: _Domains,
         far: _Domains,
@@ -297,13 +299,13 @@ class _Pass:
         elsewhere = others[: len(home)]
         if (
             rest >= _REST_TO_MOVE
-            and _cpus(elsewhere).bit_count() >= floater.home.bit_count()
-            and not self._holds(floater, home)
-            and self._holds(floater, elsewhere)
+            and _cpus(elsewhere).bit_count() >= group.home.bit_count()
+            and not self._holds(group, home)
+            and self._holds(group, elsewhere)
         ):
             return elsewhere
         # Where all is as full as its home, a wider one would not help.
-        crowded = self.demand.per_core(home) + floater.demand / sum(
+        crowded = self.demand.per_core(home) + group.demand / sum(
             domain.cores for domain in home
         )
         helpful = [
@@ -315,30 +317,30 @@ class _Pass:
         if helpful:
             order = home + helpful
             node = self.nodes[helpful[0].node]
-            width = self._width(floater, order, node)
+            width = self._width(group, order, node)
             return order[: max(width, math.ceil(len(home) * _GROWTH))]
-        if self._holds(floater, home + others):
+        if self._holds(group, home + others):
             return home
         free = [domain for domain in far if self.demand.idle([domain]) >= 1]
         if not free:
             return home
         wider = home + others
-        for domain in self._emptiest_first(floater, free):
-            if not self._holds(floater, wider):
+        for domain in self._emptiest_first(group, free):
+            if not self._holds(group, wider):
                 wider.append(domain)
         return wider
 
     def _is_worth(
         self,
-        floater: Floater,
+        group: VcpuGroup,
         home: _Domains,
         traded: _Domains,
         old: SharedDomain,
         new: SharedDomain,
     ) -> bool:
-        if _cpus(traded).bit_count() < floater.vcpus or new.cores < old.cores:
+        if _cpus(traded).bit_count() < group.vcpus or new.cores < old.cores:
             return False
-        share = floater.demand / len(home)
+        share = group.demand / len(home)
         return (
             share >= _WAIT_CPUS
             and self.demand.amounts[old] + share > old.cores

@@ -10,7 +10,7 @@ import dataclasses
 from typing import NamedTuple
 
 from nova_epyc.core.guest.assignment import Assignment
-from nova_epyc.core.guest.thread_pins import ThreadPins
+from nova_epyc.core.homes.thread_pins import ThreadPins
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology.cpuset import Mask
 
@@ -55,7 +55,7 @@ class Bounds:
             if cell.floating
         ]
 
-    def trespass(self, pins: ThreadPins) -> Mask:
+    def dedicated_cpus_in_use(self, pins: ThreadPins) -> Mask:
         """The dedicated CPUs, not its own, that its floating threads use."""
         vcpus = cpuset.union(each.vcpus for each in self.floating)
         used = pins.of(vcpus) | pins.helpers

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """In nova-compute: gives floating guests homes, and keeps them in bounds.
 
-``core.allocation.homes`` decides. This measures, and tells libvirt. While no
+``core.homes.policy`` decides. This measures, and tells libvirt. While no
 guest wants a home, a pass asks nothing of libvirt or of Nova.
 """
 
@@ -16,27 +16,27 @@ import nova.context
 from nova.virt.libvirt import driver
 from oslo_log import log as logging
 
-from nova_epyc.core.allocation import crowding
-from nova_epyc.core.allocation import homes
-from nova_epyc.core.guest import activity
-from nova_epyc.core.guest import thread_pins
-from nova_epyc.core.guest.bounds import CpuRoles
+from nova_epyc.core.homes import activity
+from nova_epyc.core.homes import crowding
+from nova_epyc.core.homes import policy
+from nova_epyc.core.homes import thread_pins
+from nova_epyc.core.homes.bounds import CpuRoles
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import model
 from nova_epyc.core.topology import safexml
 from nova_epyc.core.topology.cpuset import Mask
 from nova_epyc.seams import base
 from nova_epyc.seams import convert
-from nova_epyc.virt import repinning
-from nova_epyc.virt import residents
-from nova_epyc.virt.residents import ResidentGuest
+from nova_epyc.virt.homes import repinning
+from nova_epyc.virt.homes.guests import FloatingGuest
+from nova_epyc.virt.homes.guests import bounds_of
 
 LOG = logging.getLogger(__name__)
 
 
 class Balancer:
     clock = staticmethod(time.monotonic)
-    interval: float = homes.INTERVAL
+    interval: float = policy.INTERVAL
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Balancer:
         nodes = {node.id: node.cpus for node in layout.nodes}
         self._sets = CpuRoles(shared, dedicated, nodes)
         self._domains = crowding.shared_domains(layout, shared)
-        self._residents: dict[str, ResidentGuest] = {}
+        self._guests: dict[str, FloatingGuest] = {}
         # Never held over a call of libvirt or of the database.
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -63,10 +63,10 @@ class Balancer:
         self._has_statistics = True
 
     @property
-    def trespass(self) -> Mask:
+    def cpus_to_withhold(self) -> Mask:
         """Dedicated CPUs from which floating threads could not be moved."""
         with self._lock:
-            return cpuset.union(r.trespass for r in self._residents.values())
+            return cpuset.union(r.withheld for r in self._guests.values())
 
     def stop(self) -> None:
         self._stopped.set()
@@ -80,101 +80,107 @@ class Balancer:
             if domain := domains.get(instance.uuid):
                 with _guarded(instance.uuid):
                     self._forget(instance.uuid)
-                    self._take_over(self._resident(instance, topology), domain)
+                    self._take_over(self._guest(instance, topology), domain)
 
-    def _take_over(self, resident: ResidentGuest, domain: Any) -> None:
-        resident.unmended = True
+    def _take_over(self, guest: FloatingGuest, domain: Any) -> None:
+        guest.needs_check = True
         try:
-            self._mend(resident, domain)
+            self._correct(guest, domain)
         finally:
-            if resident.trespass:
+            if guest.withheld:
                 LOG.warning(
                     'This guest floats on the dedicated CPUs %s. No guest '
                     'with hw:l3_pinning gets them until it has left them.',
-                    cpuset.to_text(resident.trespass),
-                    instance_uuid=resident.uuid,
+                    cpuset.to_text(guest.withheld),
+                    instance_uuid=guest.uuid,
                 )
-            if resident.floaters or resident.unmended:
+            if guest.groups or guest.needs_check:
                 with self._lock:
-                    self._remember(resident)
+                    self._remember(guest)
 
     @contextlib.contextmanager
     def starting(self, instance: Any, xml: str) -> Iterator[str]:
         """The XML to start a guest with, in place of Nova's."""
-        resident = None
+        guest = None
         with base.failing_open('give the guest a home'):
             earlier = self._forget(instance.uuid)
-            resident = self._resident(instance, instance.numa_topology)
-            resident.starting = True
+            guest = self._guest(instance, instance.numa_topology)
+            guest.starting = True
             # A resume starts from the saved XML, whatever this one says.
-            if earlier and earlier.unmended:
-                resident.unmended, resident.trespass = True, earlier.trespass
+            if earlier and earlier.needs_check:
+                guest.needs_check, guest.withheld = True, earlier.withheld
             with self._lock:
-                if resident.floaters:
-                    resident.floaters = homes.place(
-                        self._domains, self._floaters(), resident.floaters
+                if guest.groups:
+                    guest.groups = policy.place(
+                        self._domains, self._groups(), guest.groups
                     )
-                if resident.floaters or resident.unmended:
-                    self._remember(resident)
-            if chosen := [each.home for each in resident.floaters]:
-                xml = repinning.housed(xml, resident.bounds, chosen)
+                if guest.groups or guest.needs_check:
+                    self._remember(guest)
+            if chosen := [each.home for each in guest.groups]:
+                xml = repinning.with_homes(xml, guest.bounds, chosen)
             else:
-                xml = repinning.mended(xml, resident.bounds)
+                xml = repinning.corrected(xml, guest.bounds)
         try:
             yield xml
         finally:
-            if resident:
-                resident.starting = False
+            if guest:
+                guest.starting = False
 
-    def _resident(self, instance: Any, topology: Any) -> ResidentGuest:
+    def _guest(self, instance: Any, topology: Any) -> FloatingGuest:
         asked = convert.spec_of(instance.flavor).affinity
         wanted = self._whom == 'all' if asked is None else asked
-        return ResidentGuest(
+        return FloatingGuest(
             instance.uuid,
-            residents.bounds_of(instance, topology, self._sets),
-            homed=wanted and self._whom != 'off' and bool(self._domains),
+            bounds_of(instance, topology, self._sets),
+            has_home=wanted and self._whom != 'off' and bool(self._domains),
         )
 
-    def _remember(self, resident: ResidentGuest) -> None:
-        self._residents[resident.uuid] = resident
+    def _remember(self, guest: FloatingGuest) -> None:
+        self._guests[guest.uuid] = guest
         if not self._thread:
             self._thread = threading.Thread(
                 target=self._run, name='nova-epyc balancer', daemon=True
             )
             self._thread.start()
 
-    def _forget(self, uuid: str) -> ResidentGuest | None:
+    def _forget(self, uuid: str) -> FloatingGuest | None:
         with self._lock:
-            resident = self._residents.pop(uuid, None)
-        if resident:
+            guest = self._guests.pop(uuid, None)
+        if guest:
             # Pins for the old domain must not reach the one that replaces it.
-            with resident.lock:
+            with guest.lock:
                 pass
-        return resident
+        return guest
 
-    def _floaters(self) -> list[homes.Floater]:
+    def _groups(self) -> list[policy.VcpuGroup]:
         return [
-            floater
-            for resident in self._residents.values()
-            if resident.running
-            for floater in resident.floaters
+            group
+            for guest in self._guests.values()
+            if guest.running
+            for group in guest.groups
         ]
 
-    def _mend(self, resident: ResidentGuest, domain: Any) -> None:
-        bounds, keep_home = resident.bounds, bool(resident.floaters)
-        resident.running = bool(domain.isActive())
-        found = resident.trespass = repinning.trespass(domain, bounds)
-        if resident.running:
-            repinning.mend_running(domain, bounds, keep_home=keep_home)
+    def _correct(self, guest: FloatingGuest, domain: Any) -> None:
+        bounds, keep_home = guest.bounds, bool(guest.groups)
+        guest.running = bool(domain.isActive())
+        found = guest.withheld = repinning.dedicated_cpus_in_use(
+            domain, bounds
+        )
+        if guest.running:
+            repinning.correct_running(domain, bounds, keep_home=keep_home)
         connection = self._libvirt.get_connection()
-        repinning.mend_stored(connection, domain, bounds, keep_home=keep_home)
-        resident.trespass = found and repinning.trespass(domain, bounds)
-        resident.unmended = bool(resident.trespass)
-        if found and not resident.trespass:
+        repinning.correct_stored(
+            connection, domain, bounds, keep_home=keep_home
+        )
+        guest.withheld = found and repinning.dedicated_cpus_in_use(
+            domain, bounds
+        )
+        guest.needs_check = bool(guest.withheld)
+        if found and not guest.withheld:
             LOG.info(
                 'Moved floating threads off the dedicated CPUs %s.',
                 cpuset.to_text(found),
-                instance_uuid=resident.uuid,
+                instance_uuid=guest.uuid,
             )
 
     # Passes
@@ -187,7 +193,7 @@ class Balancer:
     def balance(self) -> None:
         """Make one pass."""
         with self._lock:
-            settled = [r for r in self._residents.values() if not r.starting]
+            settled = [r for r in self._guests.values() if not r.starting]
         if not settled:
             return
         domains = self._present(settled)
@@ -195,62 +201,62 @@ class Balancer:
         live = self._observe(settled, domains)
         planned = self._plan(live)
         pins = {}
-        for resident, floaters in planned.items():
-            present = thread_pins.read(live[resident])
-            wanted = resident.bounds.at_home(
-                present, [each.home for each in floaters]
+        for guest, groups in planned.items():
+            present = thread_pins.read(live[guest])
+            wanted = guest.bounds.at_home(
+                present, [each.home for each in groups]
             )
             if wanted == present:
-                resident.floaters = floaters
+                guest.groups = groups
             else:
-                pins[resident] = wanted
-        due = [each for each in settled if each.unmended or each in pins]
-        for resident in _without_task(due):
-            with _guarded(resident.uuid), resident.lock:
-                if self._residents.get(resident.uuid) is not resident:
+                pins[guest] = wanted
+        due = [each for each in settled if each.needs_check or each in pins]
+        for guest in _without_task(due):
+            with _guarded(guest.uuid), guest.lock:
+                if self._guests.get(guest.uuid) is not guest:
                     continue
-                domain = domains[resident.uuid]
-                if resident in pins:
-                    repinning.pin(domain, live[resident], pins[resident])
-                    resident.move(planned[resident])
-                if resident.unmended:
-                    self._mend(resident, domain)
+                domain = domains[guest.uuid]
+                if guest in pins:
+                    repinning.pin(domain, live[guest], pins[guest])
+                    guest.move(planned[guest])
+                if guest.needs_check:
+                    self._correct(guest, domain)
 
     def _list(self, *, only_running: bool) -> dict[str, Any]:
         listed = self._libvirt.list_instance_domains(only_running=only_running)
         return {domain.UUIDString(): domain for domain in listed}
 
-    def _present(self, settled: Collection[ResidentGuest]) -> dict[str, Any]:
+    def _present(self, settled: Collection[FloatingGuest]) -> dict[str, Any]:
         """The domains by uuid. Guests that need no more care are forgotten."""
         domains = self._list(only_running=True)
-        for resident in settled:
-            resident.running = resident.uuid in domains
+        for guest in settled:
+            guest.running = guest.uuid in domains
         if not all(each.running for each in settled):
             domains = self._list(only_running=False)
         with self._lock:
             for each in settled:
-                if self._residents.get(each.uuid) is each and not (
-                    each.uuid in domains and (each.floaters or each.unmended)
+                if self._guests.get(each.uuid) is each and not (
+                    each.uuid in domains and (each.groups or each.needs_check)
                 ):
-                    del self._residents[each.uuid]
+                    del self._guests[each.uuid]
         return domains
 
     def _observe(
-        self, settled: Iterable[ResidentGuest], domains: Mapping[str, Any]
-    ) -> dict[ResidentGuest, safexml.Element]:
+        self, settled: Iterable[FloatingGuest], domains: Mapping[str, Any]
+    ) -> dict[FloatingGuest, safexml.Element]:
         """Measure those that run with a home, and return their live XML."""
-        homed = [each for each in settled if each.running and each.floaters]
+        homed = [each for each in settled if each.running and each.groups]
         statistics = self._statistics() if homed else {}
         now, live = self.clock(), {}
-        for resident in homed:
-            with _guarded(resident.uuid):
-                root = repinning.parse(domains[resident.uuid].XMLDesc(0))
-                resident.observe(
+        for guest in homed:
+            with _guarded(guest.uuid):
+                root = repinning.parse(domains[guest.uuid].XMLDesc(0))
+                guest.observe(
                     thread_pins.read(root),
-                    statistics.get(resident.uuid, {}),
+                    statistics.get(guest.uuid, {}),
                     now,
                 )
-                live[resident] = root
+                live[guest] = root
         return live
 
     def _statistics(self) -> dict[str, Mapping[str, Any]]:
@@ -271,18 +277,18 @@ class Balancer:
         return {domain.UUIDString(): values for domain, values in records}
 
     def _plan(
-        self, seen: Collection[ResidentGuest]
-    ) -> dict[ResidentGuest, list[homes.Floater]]:
+        self, seen: Collection[FloatingGuest]
+    ) -> dict[FloatingGuest, list[policy.VcpuGroup]]:
         with self._lock:
-            running = [r for r in self._residents.values() if r.running]
-            floaters = self._floaters()
-        moved = iter(homes.rebalance(self._domains, floaters, self.clock()))
-        planned = {r: [next(moved) for _ in r.floaters] for r in running}
+            running = [r for r in self._guests.values() if r.running]
+            groups = self._groups()
+        moved = iter(policy.rebalance(self._domains, groups, self.clock()))
+        planned = {r: [next(moved) for _ in r.groups] for r in running}
         # A guest that is adopted in mid-life is measured first.
         return {r: f for r, f in planned.items() if r in seen and r.measured}
 
 
-def _without_task(due: list[ResidentGuest]) -> list[ResidentGuest]:
+def _without_task(due: list[FloatingGuest]) -> list[FloatingGuest]:
     """Nova is asked only about the guests that are about to change."""
     if not due:
         return []

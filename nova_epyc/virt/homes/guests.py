@@ -12,11 +12,11 @@ from typing import Any
 from nova.objects import fields
 from oslo_log import log as logging
 
-from nova_epyc.core.allocation import homes
-from nova_epyc.core.guest import activity
-from nova_epyc.core.guest.bounds import Bounds
-from nova_epyc.core.guest.bounds import CpuRoles
-from nova_epyc.core.guest.thread_pins import ThreadPins
+from nova_epyc.core.homes import activity
+from nova_epyc.core.homes import policy
+from nova_epyc.core.homes.bounds import Bounds
+from nova_epyc.core.homes.bounds import CpuRoles
+from nova_epyc.core.homes.thread_pins import ThreadPins
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology.cpuset import Mask
 from nova_epyc.seams import convert
@@ -34,35 +34,35 @@ def bounds_of(instance: Any, topology: Any, sets: CpuRoles) -> Bounds:
     )
 
 
-class ResidentGuest:
-    def __init__(self, uuid: str, bounds: Bounds, *, homed: bool) -> None:
+class FloatingGuest:
+    def __init__(self, uuid: str, bounds: Bounds, *, has_home: bool) -> None:
         self.uuid, self.bounds = uuid, bounds
         #: One for each of ``bounds.floating``, or none if it gets no home.
-        self.floaters = [
-            homes.newcomer(uuid, vcpus.bit_count(), allowed)
+        self.groups = [
+            policy.new_group(uuid, vcpus.bit_count(), allowed)
             for vcpus, allowed in bounds.floating
-            if homed
+            if has_home
         ]
         #: Whether its load counts. It does from before its domain starts.
         self.running = True
         self.starting = False
         #: Whether its pins have yet to be brought within its bounds.
-        self.unmended = False
+        self.needs_check = False
         #: The dedicated CPUs that it may use until then.
-        self.trespass: Mask = 0
+        self.withheld: Mask = 0
         #: Held while its pins change.
         self.lock = threading.Lock()
         self._sample: tuple[Mapping[str, Any], float] | None = None
 
     @property
     def measured(self) -> bool:
-        return all(each.activity for each in self.floaters)
+        return all(each.activity for each in self.groups)
 
-    def move(self, floaters: list[homes.Floater]) -> None:
-        self.floaters = floaters
+    def move(self, groups: list[policy.VcpuGroup]) -> None:
+        self.groups = groups
         LOG.debug(
             'Its home is now CPUs %s.',
-            '; '.join(cpuset.to_text(each.home) for each in floaters),
+            '; '.join(cpuset.to_text(each.home) for each in groups),
             instance_uuid=self.uuid,
         )
 
@@ -71,17 +71,17 @@ class ResidentGuest:
     ) -> None:
         """Take in where it runs, and how busy it has been."""
         for index, (vcpus, allowed) in enumerate(self.bounds.floating):
-            floater = self.floaters[index]
+            group = self.groups[index]
             home = pins.of(vcpus) & self.bounds.sets.cpus
-            if home == allowed != floater.home:
+            if home == allowed != group.home:
                 home = 0
-            floater = dataclasses.replace(floater, home=home)
+            group = dataclasses.replace(group, home=home)
             if self._sample and (seconds := now - self._sample[1]) > 0:
                 busy = activity.between(
                     self._sample[0], statistics, cpuset.members(vcpus), seconds
                 )
-                floater = floater.after(busy, seconds) if busy else floater
-            self.floaters[index] = floater
+                group = group.after(busy, seconds) if busy else group
+            self.groups[index] = group
         # Under KVM libvirt adds dozens of other counters for each vCPU.
         kept = {
             key: value

@@ -7,9 +7,9 @@ from typing import Any
 from lxml import etree
 from nova.virt.libvirt import driver
 
-from nova_epyc.core.guest import thread_pins
-from nova_epyc.core.guest.bounds import Bounds
-from nova_epyc.core.guest.thread_pins import ThreadPins
+from nova_epyc.core.homes import thread_pins
+from nova_epyc.core.homes.bounds import Bounds
+from nova_epyc.core.homes.thread_pins import ThreadPins
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import safexml
 from nova_epyc.core.topology.cpuset import Mask
@@ -47,7 +47,7 @@ def pin(domain: Any, live: safexml.Element, pins: ThreadPins) -> None:
             domain.pinIOThread(number, cpumap, flags)
 
 
-def trespass(domain: Any, bounds: Bounds) -> Mask:
+def dedicated_cpus_in_use(domain: Any, bounds: Bounds) -> Mask:
     """Of a domain that runs, or would if it were resumed."""
     if domain.isActive():
         xml = domain.XMLDesc(0)
@@ -55,19 +55,19 @@ def trespass(domain: Any, bounds: Bounds) -> Mask:
         xml = domain.managedSaveGetXMLDesc(0)
     else:
         return 0
-    return bounds.trespass(thread_pins.read(parse(xml)))
+    return bounds.dedicated_cpus_in_use(thread_pins.read(parse(xml)))
 
 
-def mend_running(domain: Any, bounds: Bounds, *, keep_home: bool) -> None:
+def correct_running(domain: Any, bounds: Bounds, *, keep_home: bool) -> None:
     live = parse(domain.XMLDesc(0))
     pins, marked = thread_pins.read(live), thread_pins.is_marked(live)
     if marked and not keep_home:
         pin(domain, live, bounds.released(pins))
-    elif marked or bounds.trespass(pins):
+    elif marked or bounds.dedicated_cpus_in_use(pins):
         pin(domain, live, bounds.confined(pins))
 
 
-def mend_stored(
+def correct_stored(
     connection: Any, domain: Any, bounds: Bounds, *, keep_home: bool
 ) -> None:
     """A soft reboot starts from the definition, and a resume from the save."""
@@ -75,20 +75,22 @@ def mend_stored(
     secure = libvirt.VIR_DOMAIN_XML_SECURE
     if domain.hasManagedSaveImage(0):
         xml = domain.managedSaveGetXMLDesc(secure)
-        if (new := mended(xml, bounds, keep_home=keep_home)) != xml:
+        if (new := corrected(xml, bounds, keep_home=keep_home)) != xml:
             domain.managedSaveDefineXML(new, 0)
     if domain.isPersistent():
         xml = domain.XMLDesc(libvirt.VIR_DOMAIN_XML_INACTIVE | secure)
-        if (new := mended(xml, bounds, keep_home=keep_home)) != xml:
+        if (new := corrected(xml, bounds, keep_home=keep_home)) != xml:
             connection.defineXML(new)
 
 
-def mended(xml: str, bounds: Bounds, *, keep_home: bool = False) -> str:
+def corrected(xml: str, bounds: Bounds, *, keep_home: bool = False) -> str:
     """The XML as Nova would pin it today, or the same text if it may stay."""
     root = parse(xml)
     pins, marked = thread_pins.read(root), thread_pins.is_marked(root)
     stale = marked and not (keep_home and bounds.confined(pins) == pins)
-    if not (bounds.sets.shared and (stale or bounds.trespass(pins))):
+    if not (
+        bounds.sets.shared and (stale or bounds.dedicated_cpus_in_use(pins))
+    ):
         return xml
     _reset(root, bounds)
     pins = thread_pins.read(root)
@@ -98,7 +100,7 @@ def mended(xml: str, bounds: Bounds, *, keep_home: bool = False) -> str:
     return _text(root)
 
 
-def housed(xml: str, bounds: Bounds, homes: Sequence[Mask]) -> str:
+def with_homes(xml: str, bounds: Bounds, homes: Sequence[Mask]) -> str:
     root = parse(xml)
     _reset(root, bounds)
     thread_pins.write(root, bounds.at_home(thread_pins.read(root), homes))
