@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""All that nova-api gets wrapped, when it loads the validators."""
+"""The seams that nova-api installs when it loads the validators."""
 
 from nova_epyc.api import extra_specs
 from nova_epyc.api import servers

@@ -1,8 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
+import itertools
 import re
 
+from nova import objects
 from nova.tests.functional.api import client
 
+from nova_epyc.core.flavor import sev_keys
 from nova_epyc.seams import encryption
 from nova_epyc.testing import machine
 from tests.functional import base
@@ -51,7 +54,11 @@ class SevTest(base.TestCase):
         self.assertIsNotNone(self.launch_security(nova))
         self.assertEqual([1], list(self.slots(nova).values()))
 
-        alone = self.flavor(2, {'hw:sev': model})
+        # As an earlier release stored it.
+        alone = self.flavor(2, {})
+        stored = objects.Flavor.get_by_flavor_id(self.ctxt, alone)
+        stored.extra_specs = {'hw:sev': model}
+        stored.save()
         pinned = self.flavor(2, base.l3('ccx', sev=model.upper()))
         resized = self.active(self.flavor(2, {}), self.uefi, host='plain')
         self.assertIsNone(self.launch_security(resized))
@@ -133,3 +140,107 @@ class SevTest(base.TestCase):
         self.assertEqual('error', self.move(server, 'migrate')[1])
         self.assertRegex(self.log, 'No valid host.*hw:sev was not expanded')
         self.assertIn('not expanded', self.failed_reboot(server))
+
+
+class StoredFlavorTest(base.TestCase):
+    ON = {'hw:mem_encryption': 'true'}
+
+    def path(self, flavor, key=None):
+        return f'/flavors/{flavor}/os-extra_specs' + (f'/{key}' if key else '')
+
+    def post(self, flavor, specs):
+        body = {'extra_specs': specs}
+        self.assertEqual(body, self.api.api_post(self.path(flavor), body).body)
+
+    def put(self, flavor, specs):
+        [key] = specs
+        answer = self.api.api_put(self.path(flavor, key), specs)
+        self.assertEqual(specs, answer.body)
+
+    def unset(self, flavor, *keys):
+        for key in keys:
+            self.api.api_delete(self.path(flavor, key))
+
+    def stored(self, flavor):
+        return self.api.api_get(self.path(flavor)).body['extra_specs']
+
+    def novas(self, flavor):
+        """The keys that stock Nova reads."""
+        stored = self.stored(flavor)
+        return {k: v for k, v in stored.items() if k.startswith('hw:mem_')}
+
+    def test_novas_keys_follow_by_every_route(self):
+        flavor = self.flavor(2, {'site:a': 'b'})
+        for self.api.microversion, write in itertools.product(
+            ('2.1', '2.61', 'latest'), (self.post, self.put)
+        ):
+            write(flavor, {'hw:sev': 1})
+            self.assertEqual(self.ON, self.novas(flavor))
+            for model in reversed(KERNELS):
+                if f'amd-{model}' in encryption.supported_models():
+                    write(flavor, {'hw:sev': model})
+                    found = self.novas(flavor)
+                    self.assertEqual(
+                        f'amd-{model}', found.pop(sev_keys.MODEL, 'amd-sev')
+                    )
+                    self.assertEqual(self.ON, found)
+            write(flavor, {'hw:sev': 'false'})
+            self.assertEqual(
+                {'site:a': 'b', 'hw:sev': 'false'}, self.stored(flavor)
+            )
+            write(flavor, {'hw:sev': 'true'})
+            self.unset(flavor, 'hw:sev')
+            self.assertEqual({'site:a': 'b'}, self.stored(flavor))
+
+    def test_the_operators_own_keys_stay(self):
+        sev = {'hw:sev': 'true'}
+        for first, then in (self.ON, sev), (sev, self.ON), (sev | self.ON, {}):
+            flavor = self.flavor(2, first)
+            if then:
+                self.put(flavor, then)
+            self.assertEqual(sev | self.ON, self.stored(flavor))
+            self.unset(flavor, 'hw:sev')
+            self.assertEqual(self.ON, self.stored(flavor))
+
+        self.post(flavor, {'hw:sev': 'false'})
+        self.assertEqual(self.ON, self.novas(flavor))
+
+        # Nova 31 knows no models, and checks no keys at this microversion.
+        self.api.microversion = '2.61'
+        model = {sev_keys.MODEL: 'amd-sev-es'}
+        flavor = self.flavor(2, model | {'hw:mem_encryption': 'false'})
+        self.post(flavor, sev)
+        self.assertEqual(model | self.ON, self.novas(flavor))
+        self.unset(flavor, 'hw:sev')
+        self.assertEqual(model, self.stored(flavor))
+
+    def test_tools_may_remove_the_keys_in_any_order(self):
+        model = encryption.supported_models()[:2][-1].removeprefix('amd-')
+        flavor = self.flavor(2, {'hw:sev': model})
+        whole = self.stored(flavor)
+        for keys in itertools.permutations(whole):
+            self.unset(flavor, *keys)
+            self.assertEqual({}, self.stored(flavor))
+            self.post(flavor, {'hw:sev': model})
+            self.assertEqual(whole, self.stored(flavor))
+
+        self.unset(flavor, *(whole.keys() - {'hw:sev'}))
+        self.assertEqual({'hw:sev': model}, self.stored(flavor))
+        self.put(flavor, {'hw:sev': model})
+        self.assertEqual(whole, self.stored(flavor))
+
+    def test_a_refused_request_stores_nothing(self):
+        flavor, sev = self.flavor(2, {}), {'hw:sev': 'true'}
+        self.rejected(400, self.post, flavor, sev | {'hw:cpu_policy': 'x'})
+        self.rejected(400, self.api.api_put, self.path(flavor, 'a'), sev)
+        self.rejected(404, self.post, 'missing', sev)
+        self.rejected(404, self.unset, 'missing', 'hw:mem_encryption')
+        self.rejected(404, self.unset, flavor, 'hw:sev')
+        rules = {
+            f'os_compute_api:os-flavor-extra-specs:{action}': '!'
+            for action in ('create', 'delete')
+        }
+        self.policy.set_rules(rules, overwrite=False)
+        self.rejected(403, self.post, flavor, sev)
+        self.rejected(403, self.unset, flavor, 'hw:mem_encryption')
+        self.assertEqual({}, self.stored(flavor))
