@@ -25,6 +25,7 @@ from nova_epyc.core.guest.assignment import AssignedCell
 from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
+from nova_epyc.toolkit.cloud import codec
 
 #: Image properties, as sorted pairs so that they can key a cache.
 Image = tuple[tuple[str, str], ...]
@@ -45,8 +46,8 @@ MOVE_OVER = (
 @dataclasses.dataclass(frozen=True)
 class Flavor:
     name: str
-    vcpus: int
-    memory_mib: int
+    vcpus: codec.Positive
+    memory_mib: codec.Positive
     extra_specs: Mapping[str, str] = dataclasses.field(
         default_factory=dict, hash=False
     )
@@ -141,7 +142,7 @@ class Group(NamedTuple):
 
     id: str
     policy: str
-    max_per_host: int = 1
+    max_per_host: codec.Positive = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -239,7 +240,7 @@ class Compute:
     #: None where the snapshot does not say.
     devices: Devices | None = None
     #: Its ``cpu_shared_set``, or 0 where the snapshot does not say.
-    shared: cpuset.Mask = 0
+    shared: codec.CpuList = 0
 
     @functools.cached_property
     def ledger(self) -> Ledger:
