@@ -171,9 +171,10 @@ class StoredFlavorTest(base.TestCase):
 
     def test_novas_keys_follow_by_every_route(self):
         flavor = self.flavor(2, {'site:a': 'b'})
-        for self.api.microversion, write in itertools.product(
+        for microversion, write in itertools.product(
             ('2.1', '2.61', 'latest'), (self.post, self.put)
         ):
+            self.api.microversion = microversion
             write(flavor, {'hw:sev': 1})
             self.assertEqual(self.ON, self.novas(flavor))
             for model in reversed(KERNELS):
