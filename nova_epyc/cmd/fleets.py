@@ -13,9 +13,9 @@ from nova_epyc.cmd import base
 from nova_epyc.cmd import hosts
 from nova_epyc.core import words
 from nova_epyc.core.allocation.ledger import Ledger
-from nova_epyc.core.allocation.supply import DEFAULT_CPU_RATIO
 from nova_epyc.core.flavor import needs
 from nova_epyc.core.flavor.request import Request
+from nova_epyc.core.stock.supply import DEFAULT_CPU_RATIO
 from nova_epyc.toolkit.advice import preparation
 from nova_epyc.toolkit.advice.roles import Role
 from nova_epyc.toolkit.simulation import fleet

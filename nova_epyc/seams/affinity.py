@@ -15,8 +15,8 @@ from nova.virt import hardware
 
 from nova_epyc.core.allocation import cells
 from nova_epyc.core.allocation import rules
-from nova_epyc.core.allocation import tallies
 from nova_epyc.core.flavor import pci
+from nova_epyc.core.stock import tallies
 from nova_epyc.seams import base
 from nova_epyc.seams.convert import field
 

@@ -14,12 +14,12 @@ from nova import objects
 from nova_epyc.core.allocation import state
 from nova_epyc.core.allocation.allocator import Allocator
 from nova_epyc.core.allocation.counting import FitCounter
-from nova_epyc.core.allocation.devices import DevicePool
-from nova_epyc.core.allocation.devices import Devices
 from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor import nova_keys
 from nova_epyc.core.flavor.pci import DeviceRequest
+from nova_epyc.core.stock.devices import DevicePool
+from nova_epyc.core.stock.devices import Devices
 from nova_epyc.core.topology import cpuset
 from nova_epyc.toolkit.cloud import estate
 from nova_epyc.toolkit.cloud import moves

@@ -6,10 +6,10 @@ import dataclasses
 from nova_epyc.core.allocation import state
 from nova_epyc.core.allocation.allocator import Allocator
 from nova_epyc.core.allocation.ledger import Ledger
-from nova_epyc.core.allocation.supply import UNCOUNTED
 from nova_epyc.core.flavor.request import Cell
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.guest.assignment import Assignment
+from nova_epyc.core.stock.supply import UNCOUNTED
 from nova_epyc.core.topology.cpuset import Mask
 
 _ENDLESS = 1 << 60

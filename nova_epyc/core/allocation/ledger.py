@@ -11,19 +11,19 @@ import dataclasses
 
 from nova_epyc.core.allocation import cells
 from nova_epyc.core.allocation import options
-from nova_epyc.core.allocation import plain
 from nova_epyc.core.allocation import scoring
 from nova_epyc.core.allocation import unmarked
 from nova_epyc.core.allocation.allocator import Allocator
-from nova_epyc.core.allocation.devices import Devices
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.allocation.state import NodeState
-from nova_epyc.core.allocation.supply import UNCOUNTED
-from nova_epyc.core.allocation.supply import Supply
-from nova_epyc.core.allocation.supply import of_idle
 from nova_epyc.core.flavor.needs import MEMORY
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.guest.assignment import Assignment
+from nova_epyc.core.stock import nova_fit
+from nova_epyc.core.stock.devices import Devices
+from nova_epyc.core.stock.supply import UNCOUNTED
+from nova_epyc.core.stock.supply import Supply
+from nova_epyc.core.stock.supply import of_idle
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
 from nova_epyc.core.topology.cpuset import Mask
@@ -77,7 +77,7 @@ class Ledger:
         if request.spec.pins_l3:
             answer = self.allocator.fit(self.nodes, request, affinity or own)
         else:
-            answer = plain.fit(self.host_map, self.nodes, request, own)
+            answer = nova_fit.fit(self.host_map, self.nodes, request, own)
             if isinstance(answer, Assignment):
                 answer = self.repacked(answer, request.numa.thread_policy)
         if isinstance(answer, Refusal):

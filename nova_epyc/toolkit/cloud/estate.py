@@ -10,10 +10,8 @@ from typing import NamedTuple
 from nova_epyc import errors
 from nova_epyc.core.allocation import state
 from nova_epyc.core.allocation.allocator import Allocators
-from nova_epyc.core.allocation.devices import Devices
 from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.allocation.refusals import Refusal
-from nova_epyc.core.allocation.supply import Supply
 from nova_epyc.core.flavor import nova_keys
 from nova_epyc.core.flavor import our_keys
 from nova_epyc.core.flavor import pci
@@ -23,6 +21,8 @@ from nova_epyc.core.flavor.request import make_request
 from nova_epyc.core.flavor.vocabulary import NUMA_MAX_NODES
 from nova_epyc.core.guest.assignment import AssignedCell
 from nova_epyc.core.guest.assignment import Assignment
+from nova_epyc.core.stock.devices import Devices
+from nova_epyc.core.stock.supply import Supply
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
 from nova_epyc.toolkit.cloud import codec

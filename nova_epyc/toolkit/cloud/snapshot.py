@@ -14,14 +14,14 @@ from typing import Any
 
 from nova_epyc import errors
 from nova_epyc.core.allocation import state
-from nova_epyc.core.allocation import supply
 from nova_epyc.core.allocation.allocator import Allocators
-from nova_epyc.core.allocation.devices import DevicePool
-from nova_epyc.core.allocation.devices import Devices
 from nova_epyc.core.flavor import pci
 from nova_epyc.core.flavor.request import AnyPage
 from nova_epyc.core.flavor.request import Cell
 from nova_epyc.core.guest.assignment import AssignedCell
+from nova_epyc.core.stock import supply
+from nova_epyc.core.stock.devices import DevicePool
+from nova_epyc.core.stock.devices import Devices
 from nova_epyc.core.topology import cpuset
 from nova_epyc.toolkit.cloud import codec
 from nova_epyc.toolkit.cloud import estate

@@ -16,9 +16,9 @@ from nova.virt import hardware
 from nova_epyc import errors
 from nova_epyc.core.allocation import state
 from nova_epyc.core.allocation.ledger import Ledger
-from nova_epyc.core.allocation.supply import DEFAULT_CPU_RATIO
 from nova_epyc.core.flavor import needs
 from nova_epyc.core.guest.assignment import Assignment
+from nova_epyc.core.stock.supply import DEFAULT_CPU_RATIO
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
 from nova_epyc.seams import convert

@@ -8,10 +8,10 @@ from typing import Protocol
 from nova_epyc.core.allocation import planning
 from nova_epyc.core.allocation.refusals import Code
 from nova_epyc.core.allocation.refusals import Refusal
-from nova_epyc.core.allocation.supply import Supply
 from nova_epyc.core.flavor.needs import Needs
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.guest.assignment import Assignment
+from nova_epyc.core.stock.supply import Supply
 from nova_epyc.toolkit.cloud import admission
 from nova_epyc.toolkit.cloud import estate
 from nova_epyc.toolkit.simulation import answers

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import itertools
 from typing import NamedTuple
 
-from nova_epyc.core.allocation import plain
 from nova_epyc.core.allocation import scoring
 from nova_epyc.core.allocation.refusals import Code
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.guest.assignment import Assignment
+from nova_epyc.core.stock import nova_fit
 from nova_epyc.toolkit.cloud import admission
 from nova_epyc.toolkit.simulation import answers
 from nova_epyc.toolkit.simulation import fleet
@@ -48,7 +48,7 @@ class StockNova:
     ) -> Refusal:
         if refusal := host.not_offered(ask):
             return refusal
-        answer = plain.fit(
+        answer = nova_fit.fit(
             host.ledger.host_map, host.ledger.nodes, ask.request
         )
         return answer if isinstance(answer, Refusal) else _NOVA_REFUSES

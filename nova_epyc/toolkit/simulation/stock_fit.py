@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING
 import warnings
 
 from nova_epyc import errors
-from nova_epyc.core.allocation import plain
 from nova_epyc.core.allocation.state import NodeState
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.guest.assignment import AssignedCell
 from nova_epyc.core.guest.assignment import Assignment
+from nova_epyc.core.stock import nova_fit
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology.cpuset import Mask
 from nova_epyc.toolkit.cloud import admission
@@ -32,7 +32,7 @@ def passes(host: fleet.SimulatedHost, request: Request) -> bool:
     """Whether ``NUMATopologyFilter`` would pass a host."""
     if _is_common(request):
         return any(_holds(node, request) for node in host.ledger.nodes)
-    answer = plain.fit(host.ledger.host_map, host.ledger.nodes, request)
+    answer = nova_fit.fit(host.ledger.host_map, host.ledger.nodes, request)
     return isinstance(answer, Assignment)
 
 

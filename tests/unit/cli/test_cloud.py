@@ -13,10 +13,10 @@ from prometheus_client import parser
 from nova_epyc.cmd import flavors
 from nova_epyc.cmd import main
 from nova_epyc.core.allocation import state
-from nova_epyc.core.allocation import supply
 from nova_epyc.core.allocation.counting import FitCounter
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor import traits
+from nova_epyc.core.stock import supply
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
 from nova_epyc.toolkit.advice import reservation

@@ -23,7 +23,7 @@ from sqlalchemy import exc as sa_exception
 
 from nova_epyc import errors
 from nova_epyc.core.allocation.allocator import Allocators
-from nova_epyc.core.allocation.devices import Devices
+from nova_epyc.core.stock.devices import Devices
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
 from nova_epyc.seams import convert

@@ -13,9 +13,9 @@ import nova.conf
 from nova.objects import pci_device_pool
 import nova.pci.request
 
-from nova_epyc.core.allocation import supply
-from nova_epyc.core.allocation.devices import DevicePool
 from nova_epyc.core.flavor import pci
+from nova_epyc.core.stock import supply
+from nova_epyc.core.stock.devices import DevicePool
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)

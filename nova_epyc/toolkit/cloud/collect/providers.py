@@ -10,7 +10,7 @@ from nova.scheduler.client import report
 from openstack import exceptions as sdk
 
 from nova_epyc import errors
-from nova_epyc.core.allocation import supply
+from nova_epyc.core.stock import supply
 
 # The first whose summaries cover whole provider trees.
 _VERSION = '1.29'

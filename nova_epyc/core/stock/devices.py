@@ -14,12 +14,12 @@ from typing import NamedTuple
 from nova_epyc.core import words
 from nova_epyc.core.allocation import cells
 from nova_epyc.core.allocation import rules
-from nova_epyc.core.allocation import tallies
 from nova_epyc.core.allocation.refusals import Code
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor import pci
 from nova_epyc.core.flavor import vocabulary
 from nova_epyc.core.flavor.pci import DeviceRequest
+from nova_epyc.core.stock import tallies
 
 _Requests = Sequence[DeviceRequest]
 

@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A model of what stock Nova and Placement decide, which needs neither."""
