@@ -78,6 +78,7 @@ class Oracle:
             for host in cloud.hosts
             for g in host.guests
         )
+        self.ledger = functools.cache(self._ledger)
         self.claim = functools.cache(self._claim)
         self.requests = [
             migration.live_request(
@@ -86,11 +87,13 @@ class Oracle:
             for g in self.guests
         ]
 
+    def _ledger(self, name, claims):
+        if not claims:
+            return self.hosts[name].ledger.emptied()
+        return self.ledger(name, claims[:-1]).take(claims[-1][1].assignment)
+
     def _claim(self, number, name, others):
-        ledger = self.hosts[name].ledger.emptied()
-        for _, held in others:
-            ledger = ledger.take(held.assignment)
-        got = ledger.fit(self.requests[number])
+        got = self.ledger(name, others).fit(self.requests[number])
         return None if isinstance(got, Refusal) else Claim.of(got)
 
     def move(self, state, number, name):
