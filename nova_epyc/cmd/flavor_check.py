@@ -26,6 +26,11 @@ from nova_epyc.toolkit.catalogue import entries
 from nova_epyc.toolkit.cloud import estate
 
 _FLEET = ('2x7742', '2x7763', '2x9654', '2x9754', '2x9755')
+_BARE_METAL = {
+    'pinning': 'bare-metal',
+    'code': 'bare-metal',
+    'reason': 'it is a bare-metal flavor, so it is tried on no host',
+}
 _LISTS = ('live_migrates_to', 'obstacles', 'advice', 'assumed')
 
 
@@ -83,6 +88,10 @@ class FlavorCheck(base.Lister):
                 rows.append(blank | fault)
                 continue
             request = entry.request(image)
+            if flavor_review.is_bare_metal(request):
+                size = {'vcpus': entry.vcpus, 'ram': entry.memory_mib}
+                rows.append(blank | size | _BARE_METAL)
+                continue
             fleet = fleets.prepared_for(request)
             with_more_memory = fleets.prepared_for(request, more_memory=True)
             for source, host in fleet.items():
@@ -94,11 +103,15 @@ class FlavorCheck(base.Lister):
                     'memory_bound': most > review.guests > 0,
                 }
                 rows.append(blank | own | _row(trial, review))
-        fitting = {row['flavor'] for row in rows if row['fits']}
+        fine = {
+            row['flavor']
+            for row in rows
+            if row['fits'] or row['code'] == _BARE_METAL['code']
+        }
         return base.Report(
             flavor_report.text(rows, fleets.assumed()),
             rows,
-            int(len(fitting) < len(catalogue)),
+            int(len(fine) < len(catalogue)),
         )
 
 
@@ -109,15 +122,13 @@ class _Fleets:
         self, sources: Sequence[str], args: argparse.Namespace
     ) -> None:
         self._args = args
-        self._hosts: Mapping[str, model.Host] = {
-            source: hosts.load(source, args)[0] for source in sources
-        }
+        self._hosts = {source: hosts.load(source, args) for source in sources}
         self._prepared: dict[object, Mapping[str, Ledger]] = {}
 
     def assumed(self) -> dict[str, list[str]]:
         return {
             source: list(assumptions.of_host(host))
-            for source, host in self._hosts.items()
+            for source, (host, _) in self._hosts.items()
         }
 
     def prepared_for(
@@ -125,11 +136,13 @@ class _Fleets:
     ) -> Mapping[str, Ledger]:
         pinned = bool(request.pinned_vcpus)
         pages = frozenset(cell.page_size for cell in request.cells)
-        key = pinned, pages, more_memory
+        key = pinned, pages, request.needs.encryption, more_memory
         if key not in self._prepared:
             self._prepared[key] = {
-                source: self._prepare(host, request, more_memory)
-                for source, host in self._hosts.items()
+                source: preparation.with_sev_of(
+                    self._prepare(host, request, more_memory), tree
+                )
+                for source, (host, tree) in self._hosts.items()
             }
         return self._prepared[key]
 

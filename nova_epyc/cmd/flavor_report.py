@@ -20,21 +20,28 @@ def text(rows: Sequence[Row], assumptions: Mapping[str, Sequence[str]]) -> str:
 
     :param assumptions: What is assumed of each host, by its name.
     """
+    if any(row['host'] for row in rows):
+        shown = _tables_and_notes(rows, assumptions)
+    else:
+        shown = '\n'.join(f'{row["flavor"]}: {row["reason"]}' for row in rows)
+    return ''.join(c if c.isprintable() or c == '\n' else ' ' for c in shown)
+
+
+def _tables_and_notes(
+    rows: Sequence[Row], assumptions: Mapping[str, Sequence[str]]
+) -> str:
     by_flavor = collections.defaultdict(list)
     for row in rows:
         by_flavor[row['flavor']].append(row)
     if len(by_flavor) == 1:
         parts = [_single_flavor_table(rows)]
     else:
-        parts = [
-            _catalogue_table(by_flavor, list(assumptions)),
-            _wrap(_LEGEND),
-        ]
+        table = _catalogue_table(by_flavor, list(assumptions))
+        parts = [table, _wrap(_LEGEND)]
     if any(row['memory_bound'] for row in rows):
         parts[-1] += '\n* The host would hold more guests with more memory.'
     parts += [_host_notes(rows, assumptions), _notes(by_flavor, assumptions)]
-    shown = '\n\n'.join(filter(None, parts))
-    return ''.join(c if c.isprintable() or c == '\n' else ' ' for c in shown)
+    return '\n\n'.join(filter(None, parts))
 
 
 def _wrap(line: str, first: str = '', rest: str = '') -> str:

@@ -135,7 +135,8 @@ def _is_file(text: str) -> bool:
 
 def _read(path: str) -> list[entries.Entry]:
     with base.about(path):
-        found = entries.read(pasted.decode(sources.read_file(path)))
+        data = sources.read_file(path, entries.MAX_BYTES)
+        found = entries.read(pasted.decode(data))
     return list(dict.fromkeys(found))
 
 

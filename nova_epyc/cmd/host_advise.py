@@ -4,6 +4,7 @@
 import argparse
 from collections.abc import Iterator
 import itertools
+import logging
 
 from nova_epyc import errors
 from nova_epyc.cmd import arguments
@@ -18,6 +19,10 @@ from nova_epyc.toolkit.advice import host_advice
 from nova_epyc.toolkit.advice import reservation
 from nova_epyc.toolkit.advice import roles
 from nova_epyc.toolkit.advice.roles import Role
+
+LOG = logging.getLogger(__name__)
+
+_NOT_AMD = 'This is not an AMD host, so the settings for AMD are left out.'
 
 
 class HostAdvise(base.Lister):
@@ -58,7 +63,7 @@ class HostAdvise(base.Lister):
             '--no-sev',
             dest='sev',
             action='store_false',
-            help='leave memory encryption off',
+            help='leave out the kernel argument for SEV',
         )
         parser.add_argument(
             '--online-only',
@@ -94,18 +99,26 @@ class HostAdvise(base.Lister):
                 f'the part, or give --online-only to leave them out'
             )
         host = hosts.with_memory(found, args)
-        purpose = _purpose(args)
+        facts = findings.HostFacts(host, tree)
+        purpose = _purpose(args, amd=facts.is_amd is not False)
         cpus = roles.cpus(
             host,
             purpose.role,
             keep=args.keep and reservation.Keep(args.keep),
             taken=base.cpulist('--taken', args.taken),
-            io_nodes=args.io_node or findings.HostFacts(host, tree).io_nodes,
+            io_nodes=args.io_node or facts.io_nodes,
             shared_percent=args.shared_percent or roles.SHARED_PERCENT,
         )
         advice = host_advice.advise(host, cpus, purpose)
 
-        notes = list(_cpu_notes(host, cpus, purpose.role))
+        notes = list(_cpu_notes(host, cpus, purpose))
+        if not purpose.amd and args.formatter != self.formatter_default:
+            LOG.warning(_NOT_AMD)
+        if facts.is_amd is None:
+            notes.append(
+                'The source names no EPYC CPU. If this is not an AMD host, '
+                'leave out kvm_amd and processor.max_cstate.'
+            )
         if host is not found and not args.memory:
             gib = reservation.memory_mib(host) / 1024
             notes.append(
@@ -126,14 +139,15 @@ def _smt_is_off(host: model.Host) -> bool:
     )
 
 
-def _purpose(args: argparse.Namespace) -> host_advice.Purpose:
+def _purpose(args: argparse.Namespace, *, amd: bool) -> host_advice.Purpose:
     role = Role(args.role or ('mixed' if args.shared_percent else 'pinned'))
     if args.shared_percent and role is not Role.MIXED:
         raise errors.InputError('--shared-percent is for --role mixed')
     return host_advice.Purpose(
         role=role,
         huge_pages=args.huge_pages,
-        sev=args.sev,
+        amd=amd,
+        sev=amd and args.sev,
         passthrough=args.passthrough,
         realtime=args.realtime,
         dpdk_pages=args.dpdk_pages,
@@ -141,10 +155,10 @@ def _purpose(args: argparse.Namespace) -> host_advice.Purpose:
 
 
 def _cpu_notes(
-    host: model.Host, cpus: reservation.Cpus, role: Role
+    host: model.Host, cpus: reservation.Cpus, purpose: host_advice.Purpose
 ) -> Iterator[str]:
     yield picture.summary(host)
-    yield picture.ccd_origin(host)
+    yield picture.ccd_origin(host) if purpose.amd else _NOT_AMD
     if host.offline:
         yield f'CPUs {cpuset.to_text(host.offline)} are offline, and left out.'
     yield f'The host keeps CPUs {cpuset.to_text(cpus.kept)}.'
@@ -155,10 +169,10 @@ def _cpu_notes(
         )
     cost = reservation.cost(host, cpus.dedicated)
     ccds = words.count(len(host.ccds), 'whole CCD')
-    if role is Role.PINNED:
+    if purpose.amd and purpose.role is Role.PINNED:
         ccxs = words.count(len(host.l3_domains), 'whole CCX')
         yield f'That costs {cost.ccds} of {ccds} and {cost.ccxs} of {ccxs}.'
-    elif role is Role.MIXED:
+    elif purpose.role is Role.MIXED:
         shared = cpus.shared.bit_count()
         share = shared / (shared + cpus.dedicated.bit_count())
         yield (
@@ -177,6 +191,8 @@ def _cpu_notes(
             f'Nova can pin no guest on a node without memory: '
             f'{", ".join(empty)}.'
         )
+    if far := [str(n.id) for n in host.nodes if n.memory_kib and not n.cpus]:
+        yield f'A node without CPUs gets no huge pages: {", ".join(far)}.'
 
 
 def _guest_notes(

@@ -4,6 +4,7 @@
 import argparse
 from collections.abc import Sequence
 import logging
+import os
 
 from nova_epyc.cmd import arguments
 from nova_epyc.cmd import base
@@ -19,9 +20,6 @@ from nova_epyc.toolkit.readers import sources
 from nova_epyc.toolkit.readers import trees
 
 LOG = logging.getLogger(__name__)
-
-# The second is Debian's and Ubuntu's, and the third devstack's.
-_CONFIG_FILES = ('nova.conf', 'nova-compute.conf', 'nova-cpu.conf')
 
 
 class HostCheck(base.Lister):
@@ -40,8 +38,9 @@ class HostCheck(base.Lister):
         arguments.add_repeated(
             parser,
             '--config-file',
-            "nova-compute's configuration",
-            if_absent=f"{', '.join(_CONFIG_FILES)} in the source's /etc/nova",
+            "a file or a directory of nova-compute's configuration",
+            if_absent=f'{", ".join(novaconf.DEFAULT_PATHS)} in the '
+            "source's /etc/nova",
             metavar='PATH',
         )
 
@@ -95,14 +94,38 @@ class HostCheck(base.Lister):
 def _conf(
     paths: Sequence[str], tree: trees.Tree | None
 ) -> novaconf.NovaConf | None:
-    texts = {}
-    for path in paths:
-        with base.about(path):
-            texts[path] = pasted.decode(sources.read_file(path))
-    if tree and not paths:
-        texts = {
-            name: text
-            for name in _CONFIG_FILES
-            if (text := tree.read(f'etc/nova/{name}')) is not None
-        }
+    texts = _given_files(paths) if paths or not tree else _default_files(tree)
     return novaconf.read(texts) if texts else None
+
+
+def _given_files(paths: Sequence[str]) -> dict[str, str]:
+    files = []
+    for path in paths:
+        if os.path.isdir(path):
+            names = novaconf.drop_ins(os.listdir(path))
+            files += [os.path.join(path, name) for name in names]
+        else:
+            files.append(path)
+    texts = {}
+    for path in files:
+        with base.about(path):
+            data = sources.read_file(path, novaconf.MAX_BYTES)
+        texts[path] = pasted.decode(data)
+    return texts
+
+
+def _default_files(tree: trees.Tree) -> dict[str, str]:
+    files, present = [], tree.names('etc/nova')
+    for name in novaconf.DEFAULT_PATHS:
+        if name.endswith('.d'):
+            inside = novaconf.drop_ins(tree.names(f'etc/nova/{name}'))
+            files += [f'{name}/{each}' for each in inside]
+        else:
+            files.append(name)
+    texts = {}
+    for name in files:
+        if (text := tree.read(f'etc/nova/{name}')) is not None:
+            texts[name] = text
+        elif name in present or '/' in name:
+            LOG.warning('Cannot read /etc/nova/%s, so it is left out', name)
+    return texts

@@ -11,6 +11,8 @@ from nova_epyc.toolkit.advice import novaconf
 
 
 def _driver(facts: findings.HostFacts) -> findings.Result:
+    if facts.is_amd is False:
+        return findings.NOT_AMD
     if facts.conf is None:
         return findings.NO_CONF
     fix = f'set [DEFAULT] compute_driver = {novaconf.DRIVER}'

@@ -33,7 +33,7 @@ def _sets(facts: HostFacts) -> repair.CpuSets:
 def _absent(facts: HostFacts) -> Mask:
     host = facts.host
     absent = (facts.dedicated | facts.shared) & ~host.cpus
-    if facts.conf and facts.conf.power_management:
+    if facts.conf and facts.conf.power_strategy == 'cpu_state':
         # Nova takes dedicated CPUs offline while they are free. Only a sysfs
         # is sure to list them.
         listed = host.offline if facts.tree or host.offline else absent

@@ -9,16 +9,19 @@ import re
 from typing import NamedTuple
 
 from nova_epyc import errors
+from nova_epyc.core.flavor.vocabulary import Sev
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import model
 from nova_epyc.core.topology.cpuset import Mask
 from nova_epyc.toolkit.advice import novaconf
 from nova_epyc.toolkit.advice import roles
+from nova_epyc.toolkit.readers import sysfs
 from nova_epyc.toolkit.readers import trees
 
 _PCI = 'sys/bus/pci/devices'
 # Not SATA or USB: EPYC has those on every node, used or not.
 _NETWORK, _NVME = '0x02', '0x0108'
+KVM_AMD = 'sys/module/kvm_amd/parameters'
 _ISOLCPUS = re.compile(r'isolcpus=((?:[a-z_]+,)*)(.*)')
 
 
@@ -52,6 +55,7 @@ def unknown(what: str, fix: str = 'run this on the host itself') -> Result:
     return Result(Status.UNKNOWN, f'cannot see {what}', fix)
 
 
+NOT_AMD = info('not checked, because this is not an AMD host')
 NO_CONF = unknown('nova.conf', 'give its path with --config-file')
 
 
@@ -139,6 +143,35 @@ class HostFacts:
 
     def names(self, path: str) -> list[str]:
         return self.tree.names(path) if self.tree else []
+
+    @functools.cached_property
+    def is_amd(self) -> bool | None:
+        """Return whether the CPUs are AMD's, or None if nothing says."""
+        alias = self.read(f'{sysfs.CPUS}/modalias') or ''
+        if match := re.search(r'x86,ven([0-9A-F]{4})', alias):
+            # Linux's X86_VENDOR_AMD.
+            return match[1] == '0002'
+        cpuinfo = self.read('proc/cpuinfo') or ''
+        if match := re.search(r'^vendor_id[ \t]*: *(\S+)', cpuinfo, re.M):
+            return match[1] == 'AuthenticAMD'
+        return True if self.host.generation else None
+
+    @functools.cached_property
+    def sev_kinds(self) -> list[Sev] | None:
+        """Return the kinds of SEV that Nova offers, or None if not known."""
+        if self.read(f'{KVM_AMD}/sev') is None:
+            return None
+        kinds = [
+            kind
+            for kind in Sev
+            if self.read(f'{KVM_AMD}/{kind.replace("-", "_")}') in ('1', 'Y')
+        ]
+        if Sev.SEV not in kinds:
+            return []
+        # Nova 34 gives the slots of SEV-ES to SNP, if the kernel has both.
+        if Sev.SEV_SNP in kinds and Sev.SEV_ES in kinds:
+            kinds.remove(Sev.SEV_ES)
+        return kinds
 
     @functools.cached_property
     def kernel_arguments(self) -> list[str] | None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from nova_epyc.core.allocation.counting import FitCounter
 from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.allocation.refusals import Refusal
+from nova_epyc.core.flavor import needs
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.guest import cpu_model
 from nova_epyc.core.guest import migration
@@ -29,6 +30,15 @@ class Review(NamedTuple):
     guests: int = 0
     #: By host, why the guest cannot live-migrate there, or None if it can.
     live: Mapping[str, str | None] = {}
+
+
+def is_bare_metal(request: Request) -> bool:
+    """Return whether a flavor takes a whole Ironic node, and no CPUs."""
+    classes = {name for name, _ in request.needs.amounts}
+    return classes.isdisjoint((needs.VCPU, needs.PCPU)) and (
+        needs.MEMORY not in classes
+        or any(name.startswith('CUSTOM_') for name in classes)
+    )
 
 
 def review(

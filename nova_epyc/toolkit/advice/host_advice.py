@@ -19,6 +19,8 @@ class Purpose(NamedTuple):
     role: Role = Role.PINNED
     #: The number of 1 GiB pages on the host, or None to follow the role.
     huge_pages: int | None = None
+    #: False leaves out the settings that only an AMD host has.
+    amd: bool = True
     sev: bool = True
     passthrough: bool = False
     realtime: bool = False
@@ -48,8 +50,9 @@ def advise(
         )
     dpdk = _dpdk_pages(host, cpus, purpose.dpdk_pages)
     pages = _pages(host, cpus, purpose, dpdk)
+    driver = [Setting('DEFAULT', 'compute_driver', novaconf.DRIVER)]
     return Advice(
-        list(_options(host, cpus, pages, dpdk)),
+        [*(driver if purpose.amd else ()), *_options(host, cpus, pages, dpdk)],
         list(_kernel(host, cpus, purpose, pages)),
         pages,
     )
@@ -87,7 +90,8 @@ def _pages(
                 f'DPDK needs {count} huge pages on node {node}, which would '
                 f'have {pages[node]}'
             )
-    memory_mib, count = reservation.memory_mib(host), sum(pages.values())
+    memory_mib = reservation.memory_near_cpus_mib(host)
+    count = sum(pages.values())
     limit = (memory_mib - round(memory_mib * reservation.LEAST_KEPT)) // 1024
     if count > limit:
         raise errors.InputError(
@@ -103,7 +107,6 @@ def _options(
     pages: Mapping[int, int],
     dpdk: Mapping[int, int],
 ) -> Iterator[Setting]:
-    yield Setting('DEFAULT', 'compute_driver', novaconf.DRIVER)
     if memory_mib := reservation.memory_mib(host):
         rest = memory_mib - sum(pages.values()) * 1024
         kept_mib = min(rest, int(memory_mib * reservation.MOST_KEPT))
@@ -138,7 +141,8 @@ def _kernel(
             yield 'transparent_hugepage=never'
     if cpus.dedicated:
         yield 'numa_balancing=disable'
-    yield 'processor.max_cstate=2'
+    if purpose.amd:
+        yield 'processor.max_cstate=2'
     yield 'cpufreq.default_governor=performance'
     if cpus.dedicated or cpus.taken:
         yield f'irqaffinity={cpuset.to_text(cpus.kept | cpus.shared)}'
@@ -151,9 +155,10 @@ def _kernel(
         yield from (f'nohz_full={listed}', f'rcu_nocbs={listed}')
     if purpose.passthrough or purpose.dpdk_pages:
         yield 'iommu=pt'
-    yield 'kvm_amd.npt=1'
+    if purpose.amd:
+        yield 'kvm_amd.npt=1'
     if purpose.sev:
-        yield from ('mem_encrypt=on', 'kvm_amd.sev=1')
+        yield 'kvm_amd.sev=1'
 
 
 def huge_page_arguments(pages: Mapping[int, int]) -> list[str]:

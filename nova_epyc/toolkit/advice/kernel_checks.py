@@ -3,7 +3,10 @@
 
 import re
 
+from nova_epyc.core.flavor.vocabulary import Sev
+from nova_epyc.toolkit.advice.findings import KVM_AMD
 from nova_epyc.toolkit.advice.findings import NO_CONF
+from nova_epyc.toolkit.advice.findings import NOT_AMD
 from nova_epyc.toolkit.advice.findings import HostFacts
 from nova_epyc.toolkit.advice.findings import Result
 from nova_epyc.toolkit.advice.findings import info
@@ -13,7 +16,6 @@ from nova_epyc.toolkit.advice.findings import warning
 from nova_epyc.toolkit.advice.roles import Role
 from nova_epyc.toolkit.readers import sysfs
 
-_KVM = 'sys/module/kvm_amd/parameters'
 _NON_POLLING_PROFILES = {'virtual-host', 'throughput-performance'}
 # These hold the CPUs in their polling or shallowest idle state.
 _POLLING_PROFILE = re.compile(
@@ -73,25 +75,50 @@ def ksm(facts: HostFacts) -> Result:
     return ok('off')
 
 
+def _governors(facts: HostFacts) -> dict[int, str]:
+    """Return the frequency governor of each CPU that shows one."""
+    # An archive has the policies, but not the CPUs' links to them. A policy
+    # has the number of its first CPU.
+    folder = f'{sysfs.CPUS}/cpufreq'
+    policies = facts.tree.numbered(folder, 'policy') if facts.tree else ()
+    paths = {cpu: f'{folder}/policy{cpu}' for cpu in policies} or {
+        cpu: f'{sysfs.CPUS}/cpu{cpu}/cpufreq' for cpu in facts.host.core_of
+    }
+    return {
+        cpu: name
+        for cpu, path in paths.items()
+        if (name := facts.read(f'{path}/scaling_governor'))
+    }
+
+
 def governor(facts: HostFacts) -> Result:
-    # An archive has the policies, but not the CPUs' links to them.
-    paths = [
-        f'{sysfs.CPUS}/cpufreq/{name}'
-        for name in facts.names(f'{sysfs.CPUS}/cpufreq')
-        if name.startswith('policy')
-    ] or [f'{sysfs.CPUS}/cpu{cpu}/cpufreq' for cpu in facts.host.core_of]
-    found = {facts.read(f'{path}/scaling_governor') for path in paths}
-    names = sorted(filter(None, found))
-    if not names:
+    governors, conf = _governors(facts), facts.conf
+    if not governors:
         return unknown('a frequency governor')
-    if names == ['performance']:
-        return ok('performance')
+    detail = 'performance'
+    if conf and conf.power_strategy == 'governor' and facts.dedicated:
+        if conf.high_governor != 'performance':
+            return warning(
+                "Nova does not give guests' CPUs the performance governor",
+                'set [libvirt] cpu_power_governor_high = performance',
+            )
+        detail += '; Nova slows dedicated CPUs down while they are free'
+        governors = {
+            cpu: name
+            for cpu, name in governors.items()
+            if not (facts.dedicated >> cpu & 1 and name == conf.low_governor)
+        }
+    if (names := set(governors.values())) <= {'performance'}:
+        return ok(detail)
     return warning(
-        ', '.join(names), 'boot with cpufreq.default_governor=performance'
+        ', '.join(sorted(names)),
+        'boot with cpufreq.default_governor=performance',
     )
 
 
 def idle_states(facts: HostFacts) -> Result:
+    if facts.is_amd is False:
+        return NOT_AMD
     fix = f'boot with processor.max_cstate={_DEEPEST_STATE}'
     if 'idle=poll' in (facts.kernel_arguments or ()):
         return _polls(facts, 'idle CPUs poll', f'drop idle=poll, and {fix}')
@@ -125,7 +152,9 @@ def tuned(facts: HostFacts) -> Result:
 
 
 def nested_paging(facts: HostFacts) -> Result:
-    value = facts.read(f'{_KVM}/npt')
+    if facts.is_amd is False:
+        return NOT_AMD
+    value = facts.read(f'{KVM_AMD}/npt')
     if value is None:
         return _NO_KVM
     if value in ('1', 'Y'):
@@ -155,20 +184,24 @@ def iommu(facts: HostFacts) -> Result:
 
 
 def sev(facts: HostFacts) -> Result:
-    if not facts.names(_KVM):
+    if facts.is_amd is False:
+        return NOT_AMD
+    if not facts.names(KVM_AMD):
         return _NO_KVM
-    kinds = [
-        name.replace('_', '-')
-        for name in ('sev', 'sev_es', 'sev_snp')
-        if facts.read(f'{_KVM}/{name}') in ('1', 'Y')
-    ]
-    if kinds:
-        return ok(f'on: {", ".join(kinds)}')
-    return info(
-        'off, so hw:sev guests cannot run here',
-        'enable SEV in the firmware, and boot with mem_encrypt=on '
-        'kvm_amd.sev=1',
-    )
+    detail = 'off, so hw:sev guests cannot run here'
+    hints = []
+    if kinds := facts.sev_kinds:
+        detail = f'on: {", ".join(kinds)}'
+        if Sev.SEV_SNP in kinds:
+            detail += '; with SNP on, Nova 34 offers no SEV-ES'
+    else:
+        hints.append('enable SEV in the firmware, and boot with kvm_amd.sev=1')
+    if 'mem_encrypt=on' in (facts.kernel_arguments or ()):
+        hints.append(
+            'remove mem_encrypt=on, which SEV does not need, unless the '
+            "host's own memory must be encrypted"
+        )
+    return info(detail, '; '.join(hints)) if hints else ok(detail)
 
 
 def mitigations(facts: HostFacts) -> Result:

@@ -28,7 +28,9 @@ def kept_memory(facts: HostFacts) -> Result:
     # What DPDK takes is not there for the host.
     dpdk = sum(kib * n for (_, kib), n in conf.reserved_pages.items()) // 1024
     small = total - sum(facts.huge_kib.values()) // 1024
-    kept = min(max(conf.reserved_memory_mib - dpdk, 0), small)
+    # Both options hold back the same small pages, so they do not add up.
+    by_pages = sum(conf.reserved_small_kib.values()) // 1024
+    kept = min(max(conf.reserved_memory_mib - dpdk, by_pages), small)
     least = round(total * reservation.LEAST_KEPT)
     most = round(total * reservation.MOST_KEPT)
     detail = f'the host keeps {kept} MiB, {kept / total:.1%} of its memory'
@@ -50,6 +52,14 @@ def _pool(facts: HostFacts, node: int, size_kib: int) -> int:
     return sum(pool.total for pool in pools if pool.size_kib == size_kib)
 
 
+def _small_kib(facts: HostFacts, node_id: int) -> int:
+    """Return the KiB of a node's memory that is not in huge pages."""
+    if not (node := facts.host.node_by_id.get(node_id)):
+        return 0
+    huge = (p.size_kib * p.total for p in node.pages if p.size_kib >= 2048)
+    return node.memory_kib - sum(huge)
+
+
 def huge_pages(facts: HostFacts) -> Result:
     host, conf, role = facts.host, facts.conf, facts.role
     if not any(node.pages and node.memory_kib for node in host.nodes):
@@ -60,6 +70,13 @@ def huge_pages(facts: HostFacts) -> Result:
                 f'reserved_huge_pages takes {count} pages of {kib} KiB from '
                 f'node {node}, which has {has}',
                 'allocate those pages at boot, or reserve fewer',
+            )
+    for node, kib in conf.reserved_small_kib.items() if conf else ():
+        if kib > (has := _small_kib(facts, node)):
+            return warning(
+                f'reserved_huge_pages takes {kib >> 10} MiB of small pages '
+                f'from node {node}, which has {has >> 10} MiB',
+                'reserve fewer',
             )
     pages = facts.huge_kib.get(_GIB, 0) // _GIB
     if role is Role.SHARED:
@@ -75,6 +92,14 @@ def huge_pages(facts: HostFacts) -> Result:
         if _thp_mode(facts) == 'never' and not facts.huge_kib:
             return warning('guests have no huge pages of any kind', fix)
         return info('there are no 1 GiB pages', f'for pinned guests, {fix}')
+    # A node whose CPUs are all offline seems to have none.
+    for each in () if host.offline else host.nodes:
+        if not each.cpus and (count := _pool(facts, each.id, _GIB)):
+            return warning(
+                f'no guest can use the {count} pages of 1 GiB on node '
+                f'{each.id}, which has no CPUs',
+                fix,
+            )
     nodes = [n.id for n in host.nodes if n.cpus & dedicated and n.memory_kib]
     bare = [node for node in nodes if not _pool(facts, node, _GIB)]
     if bare and pages >= sum(bool(n.memory_kib) for n in host.nodes):

@@ -4,7 +4,7 @@
 No message quotes a line or a value: the file holds passwords.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 import pathlib
 import re
 import tempfile
@@ -21,6 +21,17 @@ from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology.cpuset import Mask
 
 DRIVER = 'epyc.EpycDriver'
+#: The limit on one file. Nova's sample, with every comment, is far smaller.
+MAX_BYTES = 1 << 20
+#: What nova-compute reads in /etc/nova, in order. The last is devstack's.
+DEFAULT_PATHS = (
+    'nova.conf',
+    'nova-compute.conf',
+    'nova.conf.d',
+    'nova-compute.conf.d',
+    'nova-cpu.conf',
+)
+_SMALL_PAGE_KIB = 4
 
 # Nova declares these too, but a copy is checked where Nova is not installed.
 _OPTIONS: Mapping[str, list[cfg.Opt]] = {
@@ -34,7 +45,16 @@ _OPTIONS: Mapping[str, list[cfg.Opt]] = {
         cfg.FloatOpt('initial_ram_allocation_ratio', min=0),
     ],
     'compute': [cfg.StrOpt('cpu_dedicated_set'), cfg.StrOpt('cpu_shared_set')],
-    'libvirt': [cfg.BoolOpt('cpu_power_management', default=False)],
+    'libvirt': [
+        cfg.BoolOpt('cpu_power_management', default=False),
+        cfg.StrOpt(
+            'cpu_power_management_strategy',
+            default='cpu_state',
+            choices=('cpu_state', 'governor'),
+        ),
+        cfg.StrOpt('cpu_power_governor_low', default='powersave'),
+        cfg.StrOpt('cpu_power_governor_high', default='performance'),
+    ],
     'pci': [
         cfg.MultiStrOpt('device_spec'),
         cfg.MultiStrOpt('passthrough_whitelist'),
@@ -54,13 +74,28 @@ class NovaConf(NamedTuple):
     shared: Mask | None
     vcpu_pin_set: Mask | None
     reserved_cpus: int | None
-    #: ``reserved_huge_pages``: page counts, by node and page size in KiB.
+    #: ``reserved_huge_pages``: huge page counts, by node and size in KiB.
     reserved_pages: Mapping[tuple[int, int], int]
+    #: The KiB that the same option keeps for the host in small pages, by node.
+    reserved_small_kib: Mapping[int, int]
     passthrough: bool
     reserved_memory_mib: int
     ram_ratio: float | None
     ccx_per_ccd: int | None
-    power_management: bool
+    #: How Nova powers free dedicated CPUs down: ``cpu_state`` or ``governor``.
+    power_strategy: str | None
+    #: The governors of free and of busy CPUs, under the ``governor`` strategy.
+    low_governor: str
+    high_governor: str
+
+
+def drop_ins(names: Iterable[str]) -> list[str]:
+    """Return the names in a directory that oslo.config reads, in its order."""
+    return sorted(
+        name
+        for name in names
+        if name.endswith('.conf') and not name.startswith('.')
+    )
 
 
 def read(files: Mapping[str, str]) -> NovaConf:
@@ -87,13 +122,24 @@ def read(files: Mapping[str, str]) -> NovaConf:
                 f'comment after it'
             ) from None
 
+    pages = _pages(get('DEFAULT', 'reserved_huge_pages', 'a value'))
+    strategy = None
+    if get('libvirt', 'cpu_power_management', 'a boolean'):
+        strategy = get('libvirt', 'cpu_power_management_strategy', 'a name')
     return NovaConf(
         driver=get('DEFAULT', 'compute_driver', 'a name'),
         vcpu_pin_set=cpus('DEFAULT', 'vcpu_pin_set'),
         reserved_cpus=get('DEFAULT', 'reserved_host_cpus'),
-        reserved_pages=_pages(
-            get('DEFAULT', 'reserved_huge_pages', 'a value')
-        ),
+        reserved_pages={
+            (node, kib): count
+            for (node, kib), count in pages.items()
+            if kib != _SMALL_PAGE_KIB
+        },
+        reserved_small_kib={
+            node: kib * count
+            for (node, kib), count in pages.items()
+            if kib == _SMALL_PAGE_KIB
+        },
         passthrough=any(
             get('pci', 'device_spec', 'a value')
             or get('pci', 'passthrough_whitelist', 'a value')
@@ -105,7 +151,9 @@ def read(files: Mapping[str, str]) -> NovaConf:
         ram_ratio=get('DEFAULT', 'ram_allocation_ratio')
         or get('DEFAULT', 'initial_ram_allocation_ratio'),
         ccx_per_ccd=get('epyc', 'ccx_per_ccd'),
-        power_management=get('libvirt', 'cpu_power_management', 'a boolean'),
+        power_strategy=strategy,
+        low_governor=get('libvirt', 'cpu_power_governor_low', 'a name'),
+        high_governor=get('libvirt', 'cpu_power_governor_high', 'a name'),
     )
 
 
@@ -138,6 +186,10 @@ def _parse(files: Mapping[str, str]) -> cfg.ConfigOpts:
     with tempfile.TemporaryDirectory() as folder:
         names = {}
         for number, (name, text) in enumerate(files.items()):
+            if len(text) > MAX_BYTES:
+                raise errors.InputError(
+                    f'{name}: larger than the limit of {MAX_BYTES >> 20} MiB'
+                )
             path = pathlib.Path(folder, str(number))
             text = _INCLUDE.sub('ignored_', textwrap.dedent(text))
             path.write_text(text, errors='replace')

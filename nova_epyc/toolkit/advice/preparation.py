@@ -7,16 +7,20 @@ import dataclasses
 from nova_epyc import errors
 from nova_epyc.core.allocation import state
 from nova_epyc.core.allocation.ledger import Ledger
+from nova_epyc.core.flavor import needs
 from nova_epyc.core.flavor.request import AnyPage
 from nova_epyc.core.flavor.request import Request
+from nova_epyc.core.flavor.vocabulary import Sev
 from nova_epyc.core.guest import cpu_model
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
 from nova_epyc.core.topology import model
 from nova_epyc.core.topology.cpuset import Mask
+from nova_epyc.toolkit.advice import findings
 from nova_epyc.toolkit.advice import reservation
 from nova_epyc.toolkit.advice import roles
 from nova_epyc.toolkit.advice.roles import Role
+from nova_epyc.toolkit.readers import trees
 
 ASSUMED_GIB = 256
 _GIB = reservation.GIB_IN_KIB
@@ -64,7 +68,46 @@ def prepare(
             node._replace(cpu_ratio=settings.cpu_ratio, ram_ratio=1.0)
             for node in nodes
         )
-    return Ledger.idle(host_map, nodes)
+    return _with_es_or_snp(Ledger.idle(host_map, nodes), requests)
+
+
+def with_sev_of(empty: Ledger, tree: trees.Tree | None) -> Ledger:
+    """Return a host with just the kinds of SEV that its files show, if any."""
+    assert empty.host_map.host is not None
+    kinds = findings.HostFacts(empty.host_map.host, tree).sev_kinds
+    if kinds is None:
+        return empty
+    return _with_traits(empty, {_trait(kind): kind in kinds for kind in Sev})
+
+
+def _with_es_or_snp(empty: Ledger, requests: Sequence[Request]) -> Ledger:
+    """Return a host with SEV-ES or SNP, whichever a guest asks for first."""
+    # With SNP on, Nova 34 offers no SEV-ES.
+    either = {_trait(Sev.SEV_ES), _trait(Sev.SEV_SNP)}
+    for request in requests:
+        wanted = request.needs.encryption
+        if wanted in either and not empty.supply.barrier(request.needs):
+            return _with_traits(empty, dict.fromkeys(either - {wanted}, False))
+    return empty
+
+
+def _trait(kind: Sev) -> str:
+    return needs.encryption_trait(kind.nova_model)
+
+
+def _with_traits(empty: Ledger, present: Mapping[str, bool]) -> Ledger:
+    """Return a host that is known to have, or to lack, each named trait."""
+    [provider], known = empty.supply.providers, empty.supply.known
+    assert known is not None
+    traits = provider.traits.difference(present).union(
+        name for name in present if present[name]
+    )
+    changed = dataclasses.replace(
+        empty.supply,
+        providers=(provider._replace(traits=traits),),
+        known=known.union(present),
+    )
+    return Ledger(empty.allocator, empty.nodes, changed)
 
 
 def with_memory(host: model.Host, gib: int | None) -> model.Host:

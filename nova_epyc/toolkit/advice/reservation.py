@@ -130,11 +130,15 @@ def huge_pages(
         memory that the host need not keep.
     :param near: Put that total only on the nodes of these CPUs.
     """
+    pages = {node.id: 0 for node in host.nodes if node.memory_kib}
+    # No guest has a cell on a node without CPUs, such as one of CXL memory.
     sizes = {
-        n.id: n.memory_kib / GIB_IN_KIB for n in host.nodes if n.memory_kib
+        node.id: node.memory_kib / GIB_IN_KIB
+        for node in host.nodes
+        if node.memory_kib and node.cpus
     }
     if total is None:
-        return {
+        return pages | {
             node: min(
                 math.ceil(size * (1 - MOST_KEPT)),
                 math.floor(size * (1 - LEAST_KEPT)),
@@ -144,15 +148,19 @@ def huge_pages(
     nodes = [n for n in sizes if host.node_by_id[n].cpus & near] or list(sizes)
     # The kernel gives a page to each node in turn.
     each, extra = divmod(total, len(nodes) or 1)
-    pages = dict.fromkeys(sizes, 0)
     pages.update((node, each + (i < extra)) for i, node in enumerate(nodes))
     for node, count in pages.items():
-        if count > sizes[node]:
+        if count > sizes.get(node, 0):
             raise errors.InputError(
                 f'{total} huge pages of 1 GiB do not fit: node {node} would '
                 f'get {count}, and has {sizes[node]:.0f} GiB'
             )
     return pages
+
+
+def memory_near_cpus_mib(host: model.Host) -> int:
+    """Return the memory of the nodes that have CPUs."""
+    return sum(node.memory_kib for node in host.nodes if node.cpus) // 1024
 
 
 def memory_mib(host: model.Host) -> int:

@@ -2,6 +2,7 @@
 """Finds every flavor in a text: saved outputs, a terminal's, or a script."""
 
 from collections.abc import Iterator
+import itertools
 import re
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from nova_epyc.toolkit.catalogue.fields import Record
 from nova_epyc.toolkit.cloud import estate
 
 CAPTURE = '`openstack flavor show` or `openstack flavor list --long`'
+#: The limits on one file.
+MAX_BYTES, MAX_LINES, MAX_FLAVORS = 4 << 20, 100_000, 5000
 
 # Prompts and titles are passed over in silence, but never a part of a flavor.
 _PART_OF_A_FLAVOR = re.compile(
@@ -21,9 +24,7 @@ _PART_OF_A_FLAVOR = re.compile(
     r'|\bvcpus\W?[=:]|^ *+(?:True|False)$',
     re.IGNORECASE,
 )
-_COMMENT_OR_COMMAND = re.compile(
-    r' *+#|[^,;\t]*?\b(?:openstack|nova-epyc|curl) '
-)
+_OTHER_COMMAND = re.compile(r'[^,;\t]*?\b(openstack|nova-epyc|curl|echo) ')
 
 
 class BadFlavor(NamedTuple):
@@ -41,12 +42,18 @@ Entry = estate.Flavor | BadFlavor
 def read(text: str) -> list[Entry]:
     """Return every flavor in a text, good or bad.
 
-    :raises InputError: if nothing in the text looks like a flavor.
+    :raises InputError: if the text has no flavor, or is past a limit.
     """
+    if text.count('\n') > MAX_LINES:
+        raise errors.InputError(f'longer than the limit of {MAX_LINES} lines')
     found = [
         each if isinstance(each, BadFlavor) else _entry(place, each)
         for place, each in _Scanner(text).scan()
     ]
+    if not found and re.search(r'^ *+# *+(openstack|nova) ', text, re.M):
+        raise errors.InputError(
+            'has no flavor outside comments; if "#" is a prompt, remove it'
+        )
     if not found:
         raise errors.InputError(f'not a flavor; capture {CAPTURE}')
     return found
@@ -89,7 +96,16 @@ class _Scanner:
     def scan(self) -> list[tuple[str, Record | BadFlavor]]:
         """Return each record or fault in the text, with its line."""
         # Read to the end first: a later `flavor set` may change a record.
-        return list(self._scan())
+        found = list(itertools.islice(self._scan(), MAX_FLAVORS + 1))
+        if len(found) > MAX_FLAVORS:
+            raise errors.InputError(
+                f'has more than the limit of {MAX_FLAVORS} flavors'
+            )
+        return [
+            (place, each)
+            for place, each in found
+            if isinstance(each, BadFlavor) or each.get('deleted') is not True
+        ]
 
     def _scan(self) -> Iterator[tuple[str, Record | BadFlavor]]:
         text, start, number, after_error = self._text, 0, 1, False
@@ -102,6 +118,8 @@ class _Scanner:
                 if not (after_error and isinstance(error, _FragmentError)):
                     yield place, BadFlavor(place, str(error), nameless=True)
                 after_error = True
+                if isinstance(error, outputs.BadOutputError):
+                    end = error.end
             else:
                 self._records += records
                 yield from ((place, record) for record in records)
@@ -111,15 +129,19 @@ class _Scanner:
 
     def _read(self, start: int, end: int) -> outputs.Output:
         line = self._text[start : end - 1]
-        if not line:
+        if not line or line.lstrip().startswith('#'):
             return outputs.Output([], end)
         for reader in outputs.READERS:
             if output := reader(self._text, start):
                 return output
         if command := scripts.COMMAND.match(self._text, start):
-            created = scripts.read_commands(command[1], self._records)
+            created = scripts.read_commands(command[0], self._records)
             return outputs.Output(created, command.end())
-        if _COMMENT_OR_COMMAND.match(line):
+        if other := _OTHER_COMMAND.match(line):
+            if other[1] == 'curl' and _PART_OF_A_FLAVOR.search(line):
+                raise errors.InputError(
+                    f'changes made with curl are not read; capture {CAPTURE}'
+                )
             return outputs.Output([], end)
         if header := outputs.csv_header(line):
             self._header = header

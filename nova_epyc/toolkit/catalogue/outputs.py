@@ -20,7 +20,11 @@ from nova_epyc.toolkit.catalogue.fields import Record
 
 _JSON = re.compile(r' *+(?=\{\s*+"|\[\s*+\{)')
 _TABLE = re.compile(r'(?:\n*+ *+(?:\|.*+|\+[-+]++)\n)++')
-_YAML_KEY = re.compile(r'( *+(?:- )?)([A-Za-z][\w :-]{0,60}?):(?: |$)', re.M)
+_YAML_KEY = re.compile(
+    r'( *+(?:- ++)?)([A-Za-z][\w :-]{0,60}?|<<):(?: |$)', re.MULTILINE
+)
+_MAX_YAML_KIB = 64
+_HAS_SPEC = re.compile(r'\b(?:hw|resources|trait):\w')
 _LINE = re.compile(r'( *+)(.*+)\n')
 # A quoted cell may hold a line break.
 _CSV_ROW = re.compile(r'(?:(?<![^,;\t\n])"(?:[^"]|"")*+"(?=[,;\t\n])|.)*+\n')
@@ -54,6 +58,14 @@ _SHOWN_VALUES = re.compile(
 class Output(NamedTuple):
     records: Sequence[Record]
     end: int
+
+
+class BadOutputError(errors.InputError):
+    """A flavor is unreadable, and its text ends at the offset ``end``."""
+
+    def __init__(self, message: str, end: int = 0) -> None:
+        super().__init__(message)
+        self.end = end
 
 
 class CsvHeader(NamedTuple):
@@ -170,16 +182,44 @@ def _as_flavors(rows: list[Record]) -> list[Record]:
 def from_yaml(text: str, start: int) -> Output | None:
     """Read one YAML flavor, so that a fault in a list spoils no other."""
     first = _YAML_KEY.match(text, start)
-    if not first or fields.name_of(first[2]) not in fields.KNOWN:
+    if not first or not (
+        first[2] == '<<' or fields.name_of(first[2]) in fields.KNOWN
+    ):
         return None
     end = max(_yaml_line_ends(text, first))
+    item = _load_yaml(text[start:end], end)
+    record = fields.record(item.items())
+    # People write these keys in lower case, and leave out empty extra specs.
+    # `flavor list` has capitals, and leaves out real ones without --long.
+    if {'name', 'vcpus'} <= item.keys() and not any(
+        isinstance(value, dict) or _HAS_SPEC.search(str(value))
+        for value in item.values()
+    ):
+        record.setdefault('properties', {})
+    return Output([record], end)
+
+
+def _load_yaml(text: str, end: int) -> dict[str, object]:
+    """Parse one flavor's mapping. ``end`` is its end in the whole file."""
+    if len(text) > _MAX_YAML_KIB << 10:
+        raise BadOutputError(
+            f'its YAML is larger than the limit of {_MAX_YAML_KIB} KiB', end
+        )
     try:
+        # An alias may name another flavor's text, or expand without bound.
+        events = yaml.parse(text, yaml.BaseLoader)
+        if any(isinstance(event, yaml.AliasEvent) for event in events):
+            raise BadOutputError(
+                'YAML aliases (*name) are not read; write the values out', end
+            )
         # This loader keeps every value as the text that Nova would have.
-        value = yaml.load(text[start:end], yaml.BaseLoader)
+        value = yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError):
-        raise errors.InputError('the YAML is truncated or malformed') from None
-    item = value[0] if isinstance(value, list) else value
-    return Output([fields.record(item.items())], end)
+        raise BadOutputError(
+            'the YAML is truncated or malformed', end
+        ) from None
+    item: dict[str, object] = value[0] if isinstance(value, list) else value
+    return item
 
 
 def _yaml_line_ends(text: str, first: re.Match[str]) -> Iterator[int]:

@@ -167,6 +167,70 @@ class FormsTest(unittest.TestCase):
         self.assertEqual('line 11', other.name)
         self.assertIn("not '$N'", big.reason)
 
+    def test_shell_syntax_around_a_command(self):
+        create = 'openstack flavor create --ram 2048 --disk 20 m1.small'
+        change = 'openstack flavor set m1.small --property a:b=c'
+        for script in (
+            f'{create}\n# {change}\n  #{change}',
+            f'{create} # {change}\ncd /tmp # {change}\ntrue;# {change}',
+            f'{create}\nop@ctl:~$ # {change}\nURL=http://a # {change}',
+            f"# Don't: {change} \\\n{create}",
+            f'{create} # a note \\\necho {change}\necho "Now {change}"',
+            f'{create} 2>/dev/null || true',
+            f'{create} > log 2>&1',
+            f'{create} &>>"a log" </dev/null',
+            create.replace('--disk 20', '--disk 20 >log'),
+            f'openstack flavor show m1.small >/dev/null 2>&1 || {create}',
+            f'ID=$({create} -f value -c id)',
+            f'ID="$({create} --id $(uuidgen) -f value)"',
+            f"ssh ctl '{create}'",
+            f'{create} --description a#b --id `uuidgen`',
+            create.replace('flavor create ', 'flavor \\\n create\\\n '),
+            f'{create}\n{change}\nopenstack flavor delete m1.small\n{create}',
+            f'openstack flavor delete m1.small\n{create}',
+            f'{create}\nopenstack network flavor create x --service-type L3',
+            *(prompt + create for prompt in PROMPTS),
+            f'[root@ctl ~(admin)]# {create}',
+            f'ctl:~ # {create}',
+        ):
+            self.assertEqual([SMALL], entries.read(script), script)
+        with self.assertRaisesRegex(errors.InputError, 'is a prompt'):
+            entries.read(f'# {create}')
+
+    def test_every_way_to_set_a_key_is_followed_or_reported(self):
+        flavor, *faults = entries.read(
+            'nova flavor-create --swap 1024 old 42 64 1 2\n'
+            'nova flavor-key old set a:b=c#d e:f=g\n'
+            'openstack flavor set 42 --property h:i=j\n'
+            'nova flavor-key 42 unset e:f\n'
+            'nova flavor-key other set a:b=c\n'
+            'nova flavor-key old a:b=c\n'
+            """curl -d '{"extra_specs": {"hw:cpu_policy": "x"}}' $URL\n"""
+        )
+        specs = {'a:b': 'c#d', 'h:i': 'j'}
+        self.assertEqual(estate.Flavor('old', 2, 64, specs, 1, 1), flavor)
+        self.assertEqual(
+            ['line 5', 'line 6', 'line 7'], [each.name for each in faults]
+        )
+
+    def test_yaml_that_a_person_wrote(self):
+        small = (
+            '  - name: m1.small\n    vcpus: 1\n    ram: 2048\n    disk: 20\n'
+        )
+        self.assertEqual([SMALL] * 2, entries.read(f'all:\n{small}{small}'))
+        # None of these may pass for a flavor without extra specs.
+        size = '    vcpus: 2\n    ram: 64\n'
+        for text in (
+            f'  - name: a\n{size}    specs:\n      a:b: c\n',
+            f'  - name: a\n{size}    keys: hw:cpu_policy=dedicated\n',
+            f'  - name: a\n{size}    <<: *pinned\n',
+            f'  - <<: *pinned\n    name: a\n{size}',
+            f'  - extra_specs: *pinned\n    name: a\n{size}',
+        ):
+            bad, good = entries.read(text + small)
+            self.assertIsInstance(bad, entries.BadFlavor, text)
+            self.assertEqual(SMALL, good)
+
     def test_a_list_without_properties_is_not_taken_for_plain_flavors(self):
         for options in LISTED:
             [entry] = entries.read(listed([DB], options, long=False))
@@ -262,6 +326,31 @@ class CommandsTest(shell.Mixin, unittest.TestCase):
         )
         self.assertEqual(1, said.count('--long'))
         self.assert_fails('not a flavor', 'flavor', 'check', self.file(''))
+
+    def test_a_bare_metal_flavor_is_named_and_is_no_fault(self):
+        metal = (
+            'name=metal,vcpus=64,resources:VCPU=0,resources:MEMORY_MB=0,'
+            'resources:DISK_GB=0,resources:CUSTOM_GOLD=1'
+        )
+        for more in [], ['vcpus=2']:
+            argv = 'flavor', 'check', metal, *more, '1x7313'
+            self.assertIn('it is a bare-metal flavor', self.text(*argv))
+            row = self.rows(*argv)[0]
+            self.assertEqual(('bare-metal', 0), (row['code'], row['guests']))
+        virtual = 'vcpus=2,resources:CUSTOM_GOLD=1'
+        [row] = self.rows('flavor', 'check', virtual, '1x7313')
+        self.assertTrue(row['fits'])
+
+    def test_input_past_a_limit_is_refused(self):
+        start = 'name: a\nvcpus: 1\nram: 64\n'
+        for cause, text in (
+            ('aliases', f'{start}disk: &a [1]\nswap: [*a, *a]\n'),
+            ('64 KiB', f'{start}description: {"x" * 70_000}\n'),
+            ('100000 lines', '\n' * 200_000),
+            ('4 MiB', ' ' * (5 << 20)),
+            ('5000 flavors', json.dumps([{'vcpus': 1}] * 5001)),
+        ):
+            self.assert_fails(cause, 'flavor', 'check', self.file(text))
 
     def test_other_commands(self):
         twin = estate.Flavor('twin', 8, 1024, SPECS)

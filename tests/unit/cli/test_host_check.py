@@ -15,6 +15,11 @@ KVM = 'sys/module/kvm_amd/parameters'
 NIC = 'sys/bus/pci/devices/0000:c1:00.0'
 CONF = 'etc/nova/nova.conf'
 RESERVE = 'reserved_huge_pages = node:1,'
+KINDS = 'sev', 'sev-es', 'sev-snp'
+
+
+def encrypted(kind):
+    return shell.flavor(2, 'core', f'name={kind}', f'hw:sev={kind}')
 
 
 def conf(
@@ -159,6 +164,148 @@ class HostCheckTest(shell.Mixin, unittest.TestCase):
         row = self.check({**TUNED, f'{KVM}/sev': 'N'})['sev']
         self.assertEqual('info', row['status'])
         self.assertIn('kvm_amd.sev=1', row['fix'])
+
+    def test_nothing_asks_for_mem_encrypt(self):
+        off = {**TUNED, f'{KVM}/sev': 'N'}
+        self.assertNotIn('mem_encrypt', str(self.check(off)))
+        self.assertNotIn('mem_encrypt', self.text('host', 'advise', '2x9654'))
+        booted = {**TUNED, 'proc/cmdline': 'hugepages=58 mem_encrypt=on'}
+        row = self.check(booted)['sev']
+        self.assertEqual('info', row['status'])
+        self.assertIn('remove mem_encrypt=on', row['fix'])
+
+    def test_snp_takes_the_place_of_sev_es(self):
+        files = {**TUNED, f'{KVM}/sev_es': 'Y', f'{KVM}/sev_snp': 'N'}
+        for snp, detail, fits in (
+            ('N', 'on: sev, sev-es', [True, True, False]),
+            ('Y', 'on: sev, sev-snp', [True, False, True]),
+        ):
+            source = self.file(samples.tar({**files, f'{KVM}/sev_snp': snp}))
+            said = self.check(source)['sev']['detail']
+            self.assertEqual(detail, said.split(';')[0])
+            rows = self.rows(
+                *('flavor', 'check', *map(encrypted, KINDS), source), status=1
+            )
+            self.assertEqual(fits, [row['fits'] for row in rows])
+
+    def test_no_planned_host_has_both_sev_es_and_snp(self):
+        for part, kinds, fits in (
+            ('1x9654', KINDS, [True, True, False]),
+            ('1x9654', KINDS[::-1], [True, False, True]),
+            ('1x7742', KINDS[::-1], [False, True, True]),
+        ):
+            options = [f'--flavor={encrypted(kind)}' for kind in kinds]
+            rows = self.rows('plan', part, *options, status=1)
+            self.assertEqual(fits, [row['fits'] for row in rows])
+        # flavor check tries each flavor alone.
+        self.text('flavor', 'check', *map(encrypted, KINDS), '1x9654')
+
+    def test_drop_in_files_are_read_in_novas_order(self):
+        def driver(name):
+            return f'[DEFAULT]\ncompute_driver = {name}.EpycDriver'
+
+        names = [
+            'nova.conf',
+            'nova-compute.conf',
+            'nova.conf.d/10-a.conf',
+            'nova.conf.d/9-b.conf',
+            'nova-compute.conf.d/00.conf',
+            'nova-cpu.conf',
+        ]
+        files = {
+            **TUNED,
+            'etc/nova/nova.conf.d/z.conf.rpmsave': 'not an option',
+            'etc/nova/nova.conf.d/.z.conf': 'not an option',
+        }
+        for name in names:
+            files[f'etc/nova/{name}'] = driver('epyc')
+            self.assertEqual('ok', self.statuses(files)['driver'], name)
+            files[f'etc/nova/{name}'] = driver('other')
+        folder = samples.write(
+            {'b.conf': conf(), 'a.conf': conf('1-31'), 'c.txt': '?'},
+            self.folder(),
+        )
+        self.assertEqual(
+            self.check(TUNED), self.check(TUNED, f'--config-file={folder}')
+        )
+
+    def test_a_huge_nova_conf_is_refused(self):
+        text = '\n' * (2 << 20) + conf()
+        archive = self.file(samples.tar({**TUNED, CONF: conf() + text}))
+        for argv in [archive], ['2x7742', f'--config-file={self.file(text)}']:
+            self.assert_fails('limit of 1 MiB', 'host', 'check', *argv)
+
+    def test_reserved_small_pages_are_the_hosts_memory(self):
+        def reserving(size, mib):
+            return conf(memory=512) + ''.join(
+                f'[DEFAULT]\nreserved_huge_pages = node:{node},size:{size},'
+                f'count:{mib * 256}\n'
+                for node in (0, 1)
+            )
+
+        for size in '4', '4KB':
+            rows = self.check({**TUNED, CONF: reserving(size, 2048)})
+            self.assertEqual({'ok'}, {row['status'] for row in rows.values()})
+            self.assertIn('keeps 4096 MiB', rows['kept-memory']['detail'])
+        row = self.check({**TUNED, CONF: reserving(4, 4096)})['huge-pages']
+        self.assertIn('from node 0, which has 3072 MiB', row['detail'])
+
+    def test_governors_that_nova_sets(self):
+        managed = conf() + (
+            '[libvirt]\ncpu_power_management = true\n'
+            'cpu_power_management_strategy = governor\n'
+        )
+        for text, cpu, name, status in (
+            (managed, 2, 'powersave', 'ok'),
+            (managed, 1, 'powersave', 'warning'),
+            (managed, 2, 'ondemand', 'warning'),
+            (f'{managed}cpu_power_governor_low=ondemand', 2, 'ondemand', 'ok'),
+            (f'{managed}cpu_power_governor_high=x', 2, 'powersave', 'warning'),
+            (managed.replace('true', 'false'), 2, 'powersave', 'warning'),
+        ):
+            path = f'{CPU}/cpufreq/policy{cpu}/scaling_governor'
+            statuses = self.statuses({**TUNED, CONF: text, path: name})
+            self.assertEqual(status, statuses['governor'], (text, cpu, name))
+        # Under this strategy, Nova does not start with offline CPUs.
+        files = {**TUNED, CONF: managed, f'{CPU}/online': '0-14,16-30'}
+        self.assertEqual('warning', self.statuses(files)['cpu-sets'])
+
+    def test_a_node_without_cpus_gets_no_huge_pages(self):
+        node = f'{samples.SYSTEM}/node'
+        files = {
+            **{k: v for k, v in TUNED.items() if 'distance' not in k},
+            f'{node}/online': '0-2',
+            f'{node}/node2/cpulist': '',
+            f'{node}/node2/meminfo': f'Node 2 MemTotal: {256 << 20} kB',
+        }
+        argv = 'host', 'advise', self.file(samples.tar(files))
+        for options, pages in (
+            ([], '0:29,1:29,2:0'),
+            (['--huge-pages=21'], '0:11,1:10,2:0'),
+        ):
+            self.assertIn(f'hugepages={pages} ', self.text(*argv, *options))
+        self.assert_fails('at most 60', *argv, '--huge-pages=64')
+        self.assertEqual('ok', self.statuses(files)['huge-pages'])
+        files[PAGES.replace('node1', 'node2')] = 9
+        self.assertIn('no CPUs', self.check(files)['huge-pages']['detail'])
+
+    def test_another_vendor_gets_no_advice_for_amd(self):
+        files = {k: v for k, v in TUNED.items() if not k.startswith(KVM)}
+        files[f'{CPU}/cpu0/cpuidle/state3/disable'] = 0
+        for sign in (
+            {'proc/cpuinfo': 'processor : 0\nvendor_id\t: GenuineIntel'},
+            {
+                'proc/cpuinfo': '',
+                f'{CPU}/modalias': 'cpu:type:x86,ven0000fam0006mod008F:',
+            },
+        ):
+            source = self.file(samples.tar(files | sign))
+            for command in 'advise', 'check':
+                text = self.text('host', command, source)
+                self.assertIn('not an AMD host', text)
+                self.assertNotRegex(text, 'kvm_amd|max_cstate|EpycDriver')
+        unnamed = self.text('host', 'advise', self.file(samples.lscpu_e()))
+        self.assertIn('If this is not an AMD host', unnamed)
 
     def test_what_cannot_be_seen_is_unknown(self):
         unknown = dict.fromkeys(checks.CHECKS, 'unknown')
