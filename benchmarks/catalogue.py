@@ -17,14 +17,14 @@ from nova_epyc.toolkit.simulation import fleet
 SIZES = range(1, 129)
 MAX_NODES = 8
 GIB_PER_VCPU = 2
-#: An idle host, and then so many that are part full, at each share.
+#: Pairs of the share of CPUs in use, and the number of such hosts.
 SHARES = ((0.0, 1), (0.25, 5), (0.5, 5), (0.75, 5))
 
 
 def cells_with_room(
     host: fleet.SimulatedHost, vcpus: int, level: str
 ) -> int | None:
-    """The fewest equal cells that fit, each on a node of its own."""
+    """Return the fewest equal cells that fit, each on a node of its own."""
     rooms = []
     for node in host.ledger.nodes:
         free = set(cpuset.members(node.free))

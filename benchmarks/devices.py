@@ -25,7 +25,7 @@ from nova_epyc.toolkit.simulation import nova_view
 REPEATS = 3
 TARGET = 0.05
 #: Seconds of CPU after which Nova's filter is stopped.
-PATIENCE = 1.0
+TIME_LIMIT = 1.0
 POLICIES = ('required', 'legacy', 'socket', 'preferred')
 HOSTS = {
     '2 x 7763, L3 as NUMA': ('2x7763', 'l3'),
@@ -42,7 +42,7 @@ class Case(NamedTuple):
     nics: int = 0
     physnets: bool = False
     unequal: bool = False
-    #: Placement has chosen the devices.
+    #: Whether Placement has chosen the devices.
     allocated: bool = False
     #: The share of the host's CPUs that is in use.
     used: float = 0.0
@@ -76,12 +76,12 @@ class Timed(NamedTuple):
     ours: float
     passed: bool
     novas: float
-    #: None if Nova's filter was stopped.
+    #: Whether Nova's filter passed the host, or None if it was stopped.
     nova_passed: bool | None
 
 
 def _host(name: str, used: float) -> Any:
-    """8 GPUs and 8 NICs, spread evenly. They share nodes only if they must."""
+    """Make a ``HostState`` with 8 GPUs and 8 NICs, spread evenly."""
     part, nps = HOSTS[name]
     kind = workloads.host(part, kept='', nps=nps)
     [state] = speed.states_of([kind], 1, used)
@@ -138,7 +138,7 @@ def _spec(case: Case, level: dict[str, str]) -> Any:
 
 
 def _fresh(state: Any, case: Case) -> Any:
-    """The host with one allocation candidate, which has its last devices."""
+    """Copy a host, with one allocation candidate for its last devices."""
     mappings = {
         f'{_uuid(number)}-{n}': [_uuid(14 + number - 2 * n)]
         for number, count in enumerate((case.gpus, case.nics))
@@ -161,7 +161,7 @@ def _ours(state: Any, case: Case) -> tuple[float, bool]:
 
 
 class _TooSlow(BaseException):
-    """Not an Exception, which Nova or its logging might catch."""
+    """Stops Nova's filter. Nova or its logging might catch an Exception."""
 
 
 def _stop(*_: object) -> None:
@@ -169,7 +169,7 @@ def _stop(*_: object) -> None:
 
 
 def _novas(
-    state: Any, case: Case, patience: float
+    state: Any, case: Case, time_limit: float
 ) -> tuple[float, bool | None]:
     nova, spec = speed.novas(), _spec(case, workloads.PLAIN)
     host, passed = _fresh(state, case), None
@@ -177,26 +177,26 @@ def _novas(
     signal.signal(signal.SIGALRM, _stop)
     start = time.process_time()
     with contextlib.suppress(_TooSlow):
-        signal.setitimer(signal.ITIMER_REAL, patience)
+        signal.setitimer(signal.ITIMER_REAL, time_limit)
         passed = nova.filter.host_passes(host, spec)
         signal.setitimer(signal.ITIMER_REAL, 0)
     return time.process_time() - start, passed
 
 
-def _race(state: Any, case: Case, patience: float) -> Timed:
+def _compare(state: Any, case: Case, time_limit: float) -> Timed:
     ours, passed = min(_ours(state, case) for _ in range(REPEATS))
-    novas, nova_passed = _novas(state, case, patience)
+    novas, nova_passed = _novas(state, case, time_limit)
     # Measure again where a slow moment of the machine could decide the race.
     for _ in range(REPEATS - 1):
         if novas < 3 * ours:
-            novas, nova_passed = _novas(state, case, 4 * PATIENCE)
+            novas, nova_passed = _novas(state, case, 4 * TIME_LIMIT)
             ours = min(ours, _ours(state, case)[0])
     # These hosts have only whole cores free, so the two must agree.
     assert nova_passed in (None, passed), case
     return Timed(ours, passed, novas, nova_passed)
 
 
-def _kin(nodes: int, used: float) -> Iterator[Case]:
+def _cases(nodes: int, used: float) -> Iterator[Case]:
     for cells in (count for count in (1, 2, 4, 8) if count <= nodes):
         yield Case(cells, 0, used=used)
         yield Case(cells, 0, physnets=True, used=used)
@@ -228,8 +228,8 @@ def _worst(table: report.Table, name: str) -> None:
     times: dict[Case, Timed] = {}
     for used in (0, 0.4):
         state = _host(name, used)
-        for case in set(_kin(len(state.numa_topology.cells), used)):
-            times[case] = _race(state, case, TARGET)
+        for case in set(_cases(len(state.numa_topology.cells), used)):
+            times[case] = _compare(state, case, TARGET)
     slowest = max(times, key=lambda case: times[case].ours)
     closest = max(times, key=lambda case: times[case].ours / times[case].novas)
     picks: Sequence[tuple[str, Case]] = (
@@ -247,7 +247,7 @@ def run() -> list[report.Table]:
     )
     with timing.settled_heap():
         for name, case in NAMED:
-            timed = _race(_host(name, case.used), case, PATIENCE)
+            timed = _compare(_host(name, case.used), case, TIME_LIMIT)
             _add(table, name, str(case), timed)
         for name in HOSTS:
             _worst(table, name)

@@ -14,12 +14,12 @@ def run() -> list[report.Table]:
     hosts = fleet.copies(workloads.FLEETS['Mixed'], 20)
     mix = workloads.mix(workloads.WIDE)
     for load in LOADS:
-        tallies = (
+        counts = (
             packing.play(hosts, policy, mix, load, packing.SEEDS[:1]).total()
             for policy in packing.POLICIES.values()
         )
         table.add(
             f'{load}%',
-            *(report.percent(t.aligned, t.requests) for t in tallies),
+            *(report.percent(t.aligned, t.requests) for t in counts),
         )
     return [table]

@@ -40,11 +40,11 @@ def play(
     return outcome
 
 
-def shares(tally: outcomes.RequestCounts) -> str:
-    """Aligned, and refused in brackets."""
+def shares(counts: outcomes.RequestCounts) -> str:
+    """Format the share aligned, with the share refused in brackets."""
     return (
-        f'{report.percent(tally.aligned, tally.requests, 2)} '
-        f'({report.percent(tally.refused, tally.requests, 2)})'
+        f'{report.percent(counts.aligned, counts.requests, 2)} '
+        f'({report.percent(counts.refused, counts.requests, 2)})'
     )
 
 

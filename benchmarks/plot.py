@@ -27,7 +27,7 @@ def draw(table: pathlib.Path, image: pathlib.Path) -> None:
 
 
 def draw_gains(table: pathlib.Path, image: pathlib.Path) -> None:
-    """Free CCDs and aligned guests against the moves that were made."""
+    """Plot free CCDs and aligned guests against the moves made."""
     rows = list(csv.DictReader(table.read_text().splitlines()))
     drawing = figure.Figure(figsize=(8, 3.5), layout='constrained')
     labels = {'Free CCDs': 'Free CCDs', 'Aligned guests': 'Aligned guests (%)'}

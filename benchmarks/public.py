@@ -69,7 +69,7 @@ def trace_player(data: bytes) -> Play:
 def _demand(
     events: Sequence[traces.Event], limit: float = float('inf')
 ) -> Iterator[tuple[traces.Event, int]]:
-    """Each event and the vCPUs after it, less the arrivals over a limit."""
+    """Yield each event and the vCPUs after it. Skip arrivals over a limit."""
     present: dict[int, int] = {}
     vcpus = 0
     for event in events:
@@ -90,7 +90,7 @@ def _peak(events: Sequence[traces.Event]) -> int:
 def _most_hosts(
     kinds: Sequence[estate.Compute], cpus: float
 ) -> list[estate.Compute]:
-    """The largest fleet with no more dedicated CPUs than these."""
+    """Return the largest fleet with at most so many dedicated CPUs."""
     count = 1
     while fleet.dedicated_cpus(fleet.copies(kinds, count + 1)) <= cpus:
         count += 1

@@ -48,6 +48,6 @@ def percent(part: float, whole: float, digits: int = 1) -> str:
 
 
 def run(section: str) -> tuple[list[Table], float]:
-    """A section's tables, and the CPU time that its process has used."""
+    """Run a section, and return its tables and the CPU time used."""
     tables = importlib.import_module(f'benchmarks.{section}').run()
     return tables, time.process_time()

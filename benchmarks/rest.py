@@ -24,12 +24,12 @@ from nova_epyc.toolkit.simulation import replay
 from nova_epyc.toolkit.simulation import traces
 
 LOAD = 85
-#: After the generator's warm-up, whose second half is counted here too.
+#: The arrivals after the warm-up, whose second half is counted here too.
 REQUESTS = 100
 
 
 def _trace() -> list[traces.Event]:
-    """Count every arrival once the hosts have filled."""
+    """Make a trace that counts every arrival once the hosts have filled."""
     hosts, mix = workloads.FLEETS['Mixed'], workloads.mix(workloads.WIDE)
     events, full = [], False
     for event in traces.at_load(hosts, mix, LOAD, REQUESTS, seed=1):
@@ -51,7 +51,7 @@ def _aligned(cloud: cloud.Cloud, server: cloud.Json) -> bool:
 
 
 def _boot_all(events: Sequence[traces.Event]) -> outcomes.RequestCounts:
-    tally, flavors = outcomes.RequestCounts(), {}
+    counts, flavors = outcomes.RequestCounts(), {}
     servers: dict[int, cloud.Json] = {}
     with cloud.Cloud.running() as running:
         for part, options in workloads.PARTS.items():
@@ -68,10 +68,10 @@ def _boot_all(events: Sequence[traces.Event]) -> outcomes.RequestCounts:
             server = servers[event.guest] = running.boot(flavors[flavor])
             if event.counted:
                 booted = server['status'] == 'ACTIVE'
-                tally.requests += 1
-                tally.refused += not booted
-                tally.aligned += booted and _aligned(running, server)
-    return tally
+                counts.requests += 1
+                counts.refused += not booted
+                counts.aligned += booted and _aligned(running, server)
+    return counts
 
 
 def run() -> list[report.Table]:
@@ -81,7 +81,7 @@ def run() -> list[report.Table]:
     )
     events = _trace()
     hosts = fleet.copies(workloads.FLEETS['Mixed'], 3)
-    for name, tally in (
+    for name, counts in (
         (
             'The simulator',
             replay.Replay(hosts, schedulers.Epyc).play(events).total(),
@@ -90,10 +90,10 @@ def run() -> list[report.Table]:
     ):
         table.add(
             name,
-            tally.requests,
-            packing.shares(tally),
+            counts.requests,
+            packing.shares(counts),
             table.verdict(
-                tally.aligned >= 0.98 * tally.requests, f'98% through {name}'
+                counts.aligned >= 0.98 * counts.requests, f'98% through {name}'
             ),
         )
     return [table]

@@ -11,12 +11,12 @@ from nova_epyc.scheduler import fitting
 
 
 def forget() -> None:
-    """Leave the scheduler as it is after a restart."""
+    """Empty the scheduler's caches, as a restart would."""
     fitting.ALLOCATORS.of.cache_clear()
 
 
 def forget_requests(host: Any) -> None:
-    """The same, but with one host's map already read."""
+    """Empty the scheduler's caches, and then read one host's map."""
     forget()
     fitting.allocator_of(host)
 

@@ -23,13 +23,14 @@ THREAD = {**PLAIN, 'hw:l3_pinning': 'thread'}
 POWERS = {2: 25, 4: 30, 8: 25, 16: 15, 32: 5}
 WIDE = {**POWERS, 6: 10, 12: 10, 24: 5}
 SIZES = {'powers': POWERS, 'wide': WIDE}
-#: Of the 410,276 VMs of Microsoft's Azure Public Dataset V1 (Cortez et al.,
-#: SOSP 2017; CC BY 4.0), as binned in huaweicloud/trace_generation_rnn.
+#: The weight of each size among the 410,276 VMs of Microsoft's Azure Public
+#: Dataset V1 (Cortez et al., SOSP 2017; CC BY 4.0), as binned in
+#: huaweicloud/trace_generation_rnn.
 PUBLIC = {1: 561, 2: 202, 4: 102, 8: 134}
 
 
 def host(part: str, kept: str | None = None, **kwargs: Any) -> estate.Compute:
-    """An idle host. By default it keeps an L3 domain of each socket."""
+    """Make an idle host. By default it keeps an L3 domain of each socket."""
     made = machine.named(part, kept, **{'memory_gib': 1024, **kwargs})
     host_map = hostmap.HostMap(made.host, machine_type='q35')
     nodes = state.idle(made.host, made.dedicated, made.shared)
@@ -64,7 +65,7 @@ STRATEGIES = {
 def flavor(
     vcpus: int, specs: Mapping[str, str], gib: int = 2
 ) -> estate.Flavor:
-    """:param gib: Memory for each vCPU."""
+    """Make a flavor with ``gib`` GiB of memory for each vCPU."""
     kind = specs.get('hw:l3_pinning', 'plain')
     name = f'{kind}.{vcpus}c.{vcpus * gib}g'
     return estate.Flavor(name, vcpus, vcpus * gib * 1024, specs)
@@ -79,20 +80,20 @@ def mix(
 def part_full(
     hosts: Sequence[estate.Compute], share: float = 0.5, seed: int = 0
 ) -> Iterator[fleet.SimulatedHost]:
-    """Hosts that are each used in a way of their own, so caches cannot help.
+    """Yield hosts that are each filled differently, so caches cannot help.
 
     Their cores are cut into runs of the sizes in ``WIDE``, whatever the L3
     boundaries, and about ``share`` of the runs are taken.
     """
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     sizes, weights = zip(*WIDE.items(), strict=True)
     for origin in hosts:
         made = fleet.SimulatedHost(origin)
         cores, taken = list(made.topology.cores), 0
         while cores:
-            (vcpus,) = chance.choices(sizes, weights)
+            (vcpus,) = rng.choices(sizes, weights)
             count = vcpus // made.topology.threads_per_core
-            if chance.random() < share:
+            if rng.random() < share:
                 taken |= cpuset.union(cores[:count])
             del cores[:count]
         idle = made.ledger

@@ -85,13 +85,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def option_names() -> list[str]:
-    """The names of those that have no default."""
+    """Return the names of the host options that have no default."""
     defaults = vars(_Settings().parse_args([]))
     return [name for name, value in defaults.items() if value is None]
 
 
 def counted(text: str) -> tuple[int | None, str]:
-    """The number before a colon, if there is one, and the rest."""
+    """Split ``COUNT:REST`` into the count, or None, and the rest."""
     match = re.fullmatch(r'([0-9]{1,9}):(.+)', text)
     return (int(match[1]), match[2]) if match else (None, text)
 

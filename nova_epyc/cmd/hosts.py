@@ -126,7 +126,7 @@ def with_numa_strategy(empty: Ledger, args: argparse.Namespace) -> Ledger:
 def load(
     source: str, args: argparse.Namespace, *, needs_l3: bool = True
 ) -> tuple[model.Host, trees.Tree | None]:
-    """A source's host, and its files where it has them."""
+    """Read a source's host, and its tree of files if it has one."""
     with base.about('this machine' if source == THIS_MACHINE else source):
         tree = None
         name, *suffixes = source.split(':')
@@ -169,7 +169,7 @@ def with_memory(host: model.Host, args: argparse.Namespace) -> model.Host:
 
 
 def settings(args: argparse.Namespace) -> preparation.HostSettings:
-    """From the options of ``add_preparation``."""
+    """Read the options of ``add_preparation``."""
     dedicated = None
     if args.cpu_dedicated_set is not None:
         dedicated = base.cpulist('--cpu-dedicated-set', args.cpu_dedicated_set)
@@ -191,7 +191,7 @@ def prepare(
 
 
 def describe(empty: Ledger) -> str:
-    """What ``prepare`` came to."""
+    """Describe the CPUs and memory of a host from ``prepare``."""
     memory, huge = preparation.memory_gib(empty)
     return (
         f'Dedicated CPUs {cpuset.to_text(empty.dedicated)}; {memory:.0f} '

@@ -26,7 +26,7 @@ class PolicyResult(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class ResultsTable:
     results: Sequence[PolicyResult]
-    #: Those that get a row of their own.
+    #: The flavors that get a row of their own.
     flavors: Sequence[estate.Flavor]
     assumed: list[str]
     #: Whether each policy has a fleet of its own size.
@@ -77,7 +77,7 @@ class ResultsTable:
                 yield row | dict.fromkeys(totals)
 
     def _cells(self, row: base.Row, total: base.Row) -> dict[str, str]:
-        """The row's cells under their headings."""
+        """Return a row's cells as text, keyed by their headings."""
 
         def share(heading: str, part: str, whole: str) -> dict[str, str]:
             text = f'{row[part] / row[whole]:.1%}' if row[whole] else ''

@@ -135,20 +135,26 @@ class Simulate(base.Lister):
         if args.trace is not None:
             _forbid(args, _GENERATOR, 'is for generated guests, not --trace')
             events = _history(args.trace, cloud, assumed)
-            used, guesses = traces.flavors_of(events), assumed.said('row')
+            used, guesses = (
+                traces.flavors_of(events),
+                assumed.assumptions('row'),
+            )
         else:
             mix = _mix(args, cloud, assumed)
-            used, guesses = [each for each, _ in mix], assumed.said('size')
+            used, guesses = (
+                [each for each, _ in mix],
+                assumed.assumptions('size'),
+            )
         requests = [flavor.request() for flavor in used]
         groups = [] if cloud else fleets.groups(args, requests)
-        members = _members(args, cloud, groups)
+        hosts = _hosts(args, cloud, groups)
         if args.trace is None:
-            events = traces.at_load(members, mix, *_generator(args))
-        clouds.warn_of_caveats(cloud or estate.Estate(members), used)
-        _warn_of_misfits(members, used)
+            events = traces.at_load(hosts, mix, *_generator(args))
+        clouds.warn_of_caveats(cloud or estate.Estate(hosts), used)
+        _warn_of_flavors_that_never_fit(hosts, used)
 
         results = [
-            self._result(name, members, events, args.max_refused)
+            self._result(name, hosts, events, args.max_refused)
             for name in dict.fromkeys(args.policy or schedulers.POLICIES)
         ]
         table = results_table.ResultsTable(
@@ -158,7 +164,7 @@ class Simulate(base.Lister):
             sized=args.max_refused is not None,
         )
         return base.Report(
-            table.text(members, [group.describe() for group in groups]),
+            table.text(hosts, [group.describe() for group in groups]),
             table.rows(),
             status=int(not all(result.met for result in results)),
         )
@@ -166,7 +172,7 @@ class Simulate(base.Lister):
     def _result(
         self,
         name: str,
-        members: Sequence[estate.Compute],
+        hosts: Sequence[estate.Compute],
         events: Sequence[traces.Event],
         max_refused: float | None,
     ) -> results_table.PolicyResult:
@@ -176,12 +182,12 @@ class Simulate(base.Lister):
             return self.progress(items, f'events ({name})')
 
         if max_refused is not None:
-            sizer = sizing.Sizer(members, events, max_refused, counted)
+            sizer = sizing.Sizer(hosts, events, max_refused, counted)
             if found := sizer.fewest(policy):
                 return results_table.PolicyResult(name, *found)
-        outcome = replay.Replay(members, policy).play(counted(events))
+        outcome = replay.Replay(hosts, policy).play(counted(events))
         return results_table.PolicyResult(
-            name, members, outcome, met=max_refused is None
+            name, hosts, outcome, met=max_refused is None
         )
 
 
@@ -248,39 +254,39 @@ def _history(
         return history.read(sources.read_file(path), assumed, named.get)
 
 
-def _members(
+def _hosts(
     args: argparse.Namespace,
     cloud: estate.Estate | None,
     groups: Sequence[fleets.HostGroup],
 ) -> list[estate.Compute]:
     built = fleet.of_groups((group.size, group.empty) for group in groups)
     every = cloud.hosts if cloud else built
-    members = list(filter(fleet.usable, every))
-    if not members:
+    hosts = list(filter(fleet.usable, every))
+    if not hosts:
         raise errors.InputError('no host is up and runs epyc.EpycDriver')
-    if len(members) < len(every):
+    if len(hosts) < len(every):
         LOG.warning(
             'Leaving out %d of %d hosts, which are unavailable or report no '
             'L3 domains',
-            len(every) - len(members),
+            len(every) - len(hosts),
             len(every),
         )
     if args.empty:
-        members = list(map(fleet.emptied, members))
+        hosts = list(map(fleet.emptied, hosts))
     if args.pack_unmarked:
-        members = list(map(fleet.packing_unmarked, members))
-    return members
+        hosts = list(map(fleet.packing_unmarked, hosts))
+    return hosts
 
 
-def _warn_of_misfits(
-    members: Sequence[estate.Compute], used: Sequence[estate.Flavor]
+def _warn_of_flavors_that_never_fit(
+    hosts: Sequence[estate.Compute], used: Sequence[estate.Flavor]
 ) -> None:
-    """Name the flavors whose refusals say nothing about packing."""
-    idle = [host for host, _ in fleet.kinds(members)]
+    """Warn of flavors that even an idle host would refuse."""
+    idle = [host for host, _ in fleet.kinds(hosts)]
     for flavor in used:
-        if miss := fleet.misfit(idle, flavor):
+        if refusal := fleet.nearest_refusal(idle, flavor):
             LOG.warning(
                 'Flavor %s fits on no host, even an idle one. It %s',
                 flavor.name,
-                miss.message,
+                refusal.message,
             )

@@ -171,7 +171,7 @@ class PromisesTest(unittest.TestCase):
         def accepts(nodes):
             return all(nodes & local for local in networks if local)
 
-        tallies = [
+        resources = [
             rules.Tally(dict.fromkeys(local, 1), 1, 1)
             for local in networks
             if local
@@ -180,7 +180,7 @@ class PromisesTest(unittest.TestCase):
         placement = Allocator(host_map).fit(
             idle(host, host_map),
             request_of(flavor),
-            cells.Affinity(rules.Rule(accepts, tallies)),
+            cells.Affinity(rules.Rule(accepts, resources)),
         )
         possible = brute_force.fits(
             host, flavor, host.dedicated, host.pages, accepts

@@ -178,7 +178,7 @@ class NovasAnswerTest(unittest.TestCase):
         before = [dict(each) for each in case.pools]
         rule = case.affinity()
         if rule and rule.required:
-            self.check_tallies(rule.required, host.nodes, count, accepted)
+            self.check_resources(rule.required, host.nodes, count, accepted)
 
         host_map = host.host_map()
         found = Allocator(host_map).fit(
@@ -204,16 +204,16 @@ class NovasAnswerTest(unittest.TestCase):
             self.assertEqual(min(possible), len(host.touched('ccx', owned)))
         return 'fits'
 
-    def check_tallies(self, rule, nodes, count, accepted):
-        """They hide no difference that Nova sees, and refuse no more."""
+    def check_resources(self, rule, nodes, count, accepted):
+        """The totals show all that Nova sees, and refuse no more than it."""
         answers = {}
         for chosen in map(frozenset, itertools.combinations(nodes, count)):
             answer = chosen in accepted
             totals = []
-            for tally in rule.tallies:
-                total = sum(tally.amounts.get(node, 0) for node in chosen)
-                self.assertFalse(answer and total < tally.least)
-                totals.append(min(total, tally.most))
+            for resource in rule.resources:
+                total = sum(resource.amounts.get(node, 0) for node in chosen)
+                self.assertFalse(answer and total < resource.least)
+                totals.append(min(total, resource.most))
             self.assertEqual(answers.setdefault(tuple(totals), answer), answer)
 
 

@@ -217,7 +217,7 @@ class AgainstNovaTest(unittest.TestCase):
                 choices(hosts, real, played), choices(hosts, ours, played)
             )
 
-    def test_the_common_fit_takes_the_cores_that_nova_takes(self):
+    def test_the_model_takes_the_cores_that_nova_takes(self):
         chance, fitted = random.Random(1), 0
         paged = {**workloads.PLAIN, 'hw:mem_page_size': 'large'}
         kinds = [
@@ -245,7 +245,7 @@ class AgainstNovaTest(unittest.TestCase):
                     *(host.topology.core_of[cpu] for cpu in got.pins.values()),
                 ]
                 for got in (
-                    stock_fit.StockFit().of(host, ask),
+                    stock_fit.StockFit().fit(host, ask),
                     nova_view.NovasFit().fit(host, flavor),
                 )
             )
@@ -356,6 +356,7 @@ class HistoryTest(unittest.TestCase):
             ('2025\u5e741\u67083\u65e5 12:00',),
             ('2025-01-03 12:00:00.000000 UTC',),
             ('2025-01-03T130000+0100',),
+            ('2025-01-03 13:00 UTC+01:00',),
             ('2025-01-03 7:00 AM -05:00',),
             ('3 Jan 2025 12:00 pm',),
             ('January 3, 2025, 12:00',),
@@ -414,6 +415,10 @@ class HistoryTest(unittest.TestCase):
             (head + '25/01/13 8:00,,2', "start must be .*'25/01/13 8:00'"),
             (head + '2025-01-13 08:00 CET,,2', 'line 2: start must be'),
             ('start,end,vcpus,extra_specs\n1,,2,[]', 'line 2: extra_specs'),
+            (head + '08:00,,2', 'line 2: start must be'),
+            (head + 'Jan 2025,,2', 'line 2: start must be'),
+            (head + '3 Mon 2025,,2', 'line 2: start must be'),
+            (head + '3 Jan 25,,2', 'line 2: start must be'),
             (head + '2025-13-01,,2', 'line 2: start must be'),
             (head + '1,2025-01-01,2', 'all numbers or all dates'),
             (head + '1,,1.024', "line 2: vcpus must be .*'1.024'"),

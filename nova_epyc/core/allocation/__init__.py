@@ -1,2 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Which CPUs of a host a guest gets, and what the host has left."""
+"""The allocator, which chooses a guest's CPUs, and what a host has left.
+
+``allocator`` explains how the modules work together.
+"""

@@ -1,19 +1,29 @@
 # SPDX-License-Identifier: Apache-2.0
 """The allocator: (host, free CPUs and pages, request) -> pins and fences.
 
-The scheduler, the compute claim and the command line all reach ``fit``,
-through a ledger. It is deterministic, and works in three steps:
+The scheduler, the compute claim and the commands all call ``Allocator.fit``,
+through a ledger. The same question always gets the same answer.
 
-1. ``selection`` finds, for each guest cell and each host node, the best units
-   that would hold the cell.
-2. ``options`` and ``cells`` give each cell a node, with pages and affinity.
-3. ``pins`` finds the largest die that those units hold whole, and lays the
-   vCPUs out so that the guest's dies are true.
+``planning`` first turns the request into a list of *attempts*, one for each
+level to try. Under ``auto`` these are whole CCDs, then whole L3 domains, then
+cores. An attempt has a *demand* for each guest cell, and takes three steps:
 
-``planning`` lists the levels to try that at: under ``auto``, whole CCDs, then
-whole L3 domains, then cores. The first that fits wins, unless a later one
-keeps the guest away from free devices that it does not need. Under
-``hw:numa_max_nodes`` all of that is tried with each number of cells in turn.
+1. ``selection`` finds the best CPUs for each demand on each host node, and
+   ``costs`` puts what they would cost in a table.
+2. ``cells`` gives each cell a node of its own that has its memory. It prefers,
+   in this order: the fewest free PCI devices that the guest does not need; the
+   lowest *price*, which counts the L3 domains spanned and the CPUs fenced; the
+   nodes nearest each other; the least *damage* to whole free units; and Nova's
+   own order of nodes. ``matching`` solves that as an assignment problem. If
+   Nova's rule for devices and networks refuses the result, ``rules`` searches
+   for the cheapest nodes that it accepts.
+3. ``pins`` finds the largest die that the chosen units hold whole, and lays
+   the vCPUs out so that the guest's dies are true.
+
+The first attempt that fits wins, unless a later one keeps the guest away from
+free devices that it does not need. If none fits, ``diagnosis`` says what was
+short. Under ``hw:numa_max_nodes`` all of this is tried with each number of
+cells in turn. ``scoring`` then compares the answers of different hosts.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,14 +31,14 @@ import functools
 
 from nova_epyc import errors
 from nova_epyc.core.allocation import cells
-from nova_epyc.core.allocation import options
+from nova_epyc.core.allocation import costs
 from nova_epyc.core.allocation import pins
 from nova_epyc.core.allocation import planning
 from nova_epyc.core.allocation import scoring
 from nova_epyc.core.allocation import selection
 from nova_epyc.core.allocation import units
-from nova_epyc.core.allocation.planning import Ladder
-from nova_epyc.core.allocation.planning import Rung
+from nova_epyc.core.allocation.planning import Attempt
+from nova_epyc.core.allocation.planning import Plan
 from nova_epyc.core.allocation.refusals import Code
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.allocation.state import NodeState
@@ -39,24 +49,24 @@ from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.core.topology import hostmap
 
 _ANY_NODES = cells.Affinity()
-#: Refusals of the nodes that were chosen, which others might escape.
-_BY_CHOICE = (Code.MAX_FENCED, Code.RUNNING_SHAPE, Code.MACHINE_TYPE)
+#: Refusals that another choice of nodes might avoid.
+_DEPENDS_ON_NODES = (Code.MAX_FENCED, Code.RUNNING_SHAPE, Code.MACHINE_TYPE)
 _BLANK = hostmap.HostMap(host=None)
 _NO_MAP = Refusal(
     Code.NO_MAP,
     'needs compute_driver = epyc.EpycDriver; this host publishes no host map',
 )
 _KINDS_OF_HOST = 512
-_REMEMBERED = 256
+_CACHE_SIZE = 256
 
 
 class Allocator:
-    """Serves all hosts that have one map, from any thread.
+    """Places guests on any host that has one host map. It is thread-safe.
 
-    It remembers answers that follow from the map and the question alone.
-    They are immutable, and are dropped with the allocator.
+    Its caches hold immutable answers that follow from the map and the question
+    alone.
 
-    :param fault: Why the host has no map, where the one given is blank.
+    :param fault: Why the host has no map, if ``host_map`` is a blank one.
     """
 
     def __init__(
@@ -69,17 +79,15 @@ class Allocator:
             node: selection.Selector(each)
             for node, each in self.units_of.items()
         }
-        remember = functools.lru_cache(_REMEMBERED)
-        self._ladder = remember(self._make_ladder)
-        self._lay_out = remember(
-            functools.partial(pins.lay_out, self.units_of)
-        )
-        self._distances = remember(
+        cached = functools.lru_cache(_CACHE_SIZE)
+        self._plan = cached(self._make_plan)
+        self._lay_out = cached(functools.partial(pins.lay_out, self.units_of))
+        self._distances = cached(
             functools.partial(units.node_distances, host_map)
         )
 
     def check(self, request: Request) -> Refusal | None:
-        """Why such a host can never serve a request, of any flavor."""
+        """Return why this kind of host can never serve a request, if so."""
         spec, host_map = request.spec, self.host_map
         if self.fault:
             return self.fault if spec.needs_driver else None
@@ -134,9 +142,9 @@ class Allocator:
         request: Request,
         affinity: cells.Affinity,
     ) -> Assignment | Refusal:
-        ladder = self._ladder(request)
-        if isinstance(ladder, Refusal):
-            return ladder
+        plan = self._plan(request)
+        if isinstance(plan, Refusal):
+            return plan
         nodes = [node for node in nodes if node.id in self.units_of]
         if len(nodes) < len(request.cells):
             return Refusal(
@@ -144,14 +152,14 @@ class Allocator:
                 f'needs {len(request.cells)} NUMA nodes; this host has '
                 f'{len(nodes)}',
             )
-        answer = self._best_rung(ladder, nodes, affinity)
+        answer = self._best_attempt(plan, nodes, affinity)
         if isinstance(answer, Assignment):
             answer = self._check_apic_ids(request, answer) or answer
         wishes = affinity.spare or affinity.preferred
         if (
             wishes
             and isinstance(answer, Refusal)
-            and answer.code in _BY_CHOICE
+            and answer.code in _DEPENDS_ON_NODES
         ):
             # A wish must not cost the guest this host. The nodes that it led
             # to may need a larger fence than others, for example.
@@ -166,58 +174,58 @@ class Allocator:
         assignment: Assignment,
         affinity: cells.Affinity | None = None,
     ) -> scoring.Score:
-        """How good an answer of ``fit`` is, beside those of other hosts."""
-        ladder = self._ladder(request.with_cells(len(assignment.cells)))
-        assert isinstance(ladder, Ladder)
-        return scoring.score(
-            ladder, self.units_of, nodes, assignment, affinity
-        )
+        """Score an answer of ``fit``, to compare it with other hosts'."""
+        plan = self._plan(request.with_cells(len(assignment.cells)))
+        assert isinstance(plan, Plan)
+        return scoring.score(plan, self.units_of, nodes, assignment, affinity)
 
-    def _make_ladder(self, request: Request) -> Ladder | Refusal:
+    def _make_plan(self, request: Request) -> Plan | Refusal:
         if not request.spec.pins_l3:
             raise ValueError('the request has no hw:l3_pinning')
         return self.check(request) or planning.make(
             self.host_map, self.selectors, request
         )
 
-    def _best_rung(
+    def _best_attempt(
         self,
-        ladder: Ladder,
+        plan: Plan,
         nodes: Sequence[NodeState],
         affinity: cells.Affinity,
     ) -> Assignment | Refusal:
-        offer = options.Offer(
-            ladder.request,
+        table = costs.CostTable(
+            plan.request,
             self.selectors,
             nodes,
             affinity,
             pack=self.host_map.pack_nodes,
         )
         best, best_devices, refusal = None, 0, None
-        for rung in ladder.rungs:
-            if not (chosen := self._nodes(offer, rung)):
+        for attempt in plan.attempts:
+            if not (chosen := self._nodes(table, attempt)):
                 continue
-            devices = offer.devices_on(chosen)
+            devices = table.devices_on(chosen)
             if best and devices >= best_devices:
                 continue
-            answer = self._lay_out(ladder, rung, offer.taken(rung, chosen))
+            answer = self._lay_out(plan, attempt, table.taken(attempt, chosen))
             if isinstance(answer, Refusal):
                 refusal = answer
-            elif not devices or devices == offer.fewest_devices():
+            elif not devices or devices == table.fewest_devices():
                 return answer
             else:
                 best, best_devices = answer, devices
-        return best or refusal or offer.why_not(ladder.rungs[-1])
+        return best or refusal or table.why_not(plan.attempts[-1])
 
-    def _nodes(self, offer: options.Offer, rung: Rung) -> list[NodeState]:
-        if len(rung.demands) == 1 and not offer.affinity.required:
-            return offer.cheapest(rung)
-        if offer.nodes_with_cpus(rung) < len(rung.demands):
+    def _nodes(
+        self, table: costs.CostTable, attempt: Attempt
+    ) -> list[NodeState]:
+        if len(attempt.demands) == 1 and not table.affinity.required:
+            return table.cheapest(attempt)
+        if table.nodes_with_cpus(attempt) < len(attempt.demands):
             return []
-        ids = tuple([node.id for node in offer.nodes])
-        problem = offer.problem(rung, self._distances(ids))
-        chosen = cells.choose(problem, offer.affinity)
-        return [offer.nodes[position] for position in chosen or ()]
+        ids = tuple([node.id for node in table.nodes])
+        problem = table.problem(attempt, self._distances(ids))
+        chosen = cells.choose(problem, table.affinity)
+        return [table.nodes[position] for position in chosen or ()]
 
     def _check_apic_ids(
         self, request: Request, assignment: Assignment
@@ -234,10 +242,10 @@ class Allocator:
 
 
 class Allocators:
-    """An allocator for each kind of host that a scheduler or command meets."""
+    """A cache of one allocator for each distinct host map."""
 
     def __init__(self) -> None:
-        #: Takes a host's stored map, or None for a host that has none.
+        #: Return the allocator for a host map's text, or for None (no map).
         self.of = functools.lru_cache(_KINDS_OF_HOST)(_of_text)
 
 

@@ -1,11 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Chooses a host node for each guest cell, without walking permutations.
 
-The order of preference is: the fewest free devices that the guest does not
-need, the smallest price (the L3 domains spanned and the CPUs fenced), the
-nearest nodes, the least damage, Nova's order of nodes, the lowest node. Each
-node is tried as the seed that the others must be near, and each try is one
-assignment problem. Where a rule refuses the result, ``rules`` searches on.
+Each node is tried as the *seed* that the other nodes must be near, and each
+try is one assignment problem.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,7 +20,7 @@ _STEPS = 1000
 _MOST_SOCKETS = 4
 
 
-class Option(NamedTuple):
+class NodeCost(NamedTuple):
     """What a cell would cost on a node. Lower is better."""
 
     #: The node's free devices, if the guest asks for none.
@@ -34,7 +31,7 @@ class Option(NamedTuple):
     order: tuple[int, int]
 
 
-Row = Sequence[Option | None]
+Row = Sequence[NodeCost | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,10 +46,10 @@ class Affinity:
 
 
 class Problem(NamedTuple):
-    """Nodes are known by their position in ``node_ids``."""
+    """The input of ``choose``. Nodes are known by position in ``node_ids``."""
 
     node_ids: Sequence[int]
-    #: For each kind of cell, its option on each node.
+    #: For each kind of cell, its cost on each node.
     rows: Sequence[Row]
     #: For each cell, its index in ``rows``.
     row_of: Sequence[int]
@@ -61,44 +58,46 @@ class Problem(NamedTuple):
     wanted: Sequence[Sequence[int]] | None = None
 
 
-#: Of one cell on one node: whether the choice may do without that node, its
+#: The cost of one cell on one node: whether the node is optional, its free
 #: devices, the price, the distance from the seed, and the rank of the fit.
-_Cost = tuple[int, ...]
+_Terms = tuple[int, ...]
 
 
 def choose(problem: Problem, affinity: Affinity) -> list[int] | None:
-    """Each cell's position in ``node_ids``, or None if there is no fit."""
+    """Return each cell's position in ``node_ids``, or None if none fits."""
     count = len(problem.row_of)
-    judges = [
-        rules.Judge(rule, problem.node_ids)
+    checkers = [
+        rules.Checker(rule, problem.node_ids)
         for rule in (affinity.preferred, affinity.required)
         if rule
     ]
     if count == 1:
-        return _best_node(problem.rows[0], judges)
+        return _best_node(problem.rows[0], checkers)
     takes_every_node = count == len(problem.node_ids)
     if takes_every_node and len(problem.rows) == 1 and not problem.wanted:
         every = list(range(count))
-        allowed = not judges or judges[-1].accepts(every)
+        allowed = not checkers or checkers[-1].accepts(every)
         return every if all(problem.rows[0]) and allowed else None
 
     search = _Search(problem)
     best = search.best()
-    if best is None or not judges:
+    if best is None or not checkers:
         return best.positions if best else None
-    for judge in judges:
-        if judge.accepts(best.positions):
+    for checker in checkers:
+        if checker.accepts(best.positions):
             return best.positions
-        if choice := search.best_under(judge):
+        if choice := search.best_under(checker):
             return choice.positions
     return None
 
 
-def _best_node(row: Row, judges: Sequence[rules.Judge]) -> list[int] | None:
+def _best_node(
+    row: Row, checkers: Sequence[rules.Checker]
+) -> list[int] | None:
     ranked = sorted((each, n) for n, each in enumerate(row) if each)
-    if not judges:
+    if not checkers:
         return [ranked[0][1]] if ranked else None
-    accepted = ([n] for j in judges for _, n in ranked if j.accepts([n]))
+    accepted = ([n] for c in checkers for _, n in ranked if c.accepts([n]))
     return next(accepted, None)
 
 
@@ -133,15 +132,15 @@ class _Search:
             for row in problem.rows
         ]
         # Cells cost the same if they share a row and a distance from cell 0.
-        aims = (
+        targets = (
             problem.wanted[0] if problem.wanted else [0] * len(problem.row_of)
         )
-        cells = list(zip(problem.row_of, aims, strict=True))
+        cells = list(zip(problem.row_of, targets, strict=True))
         self._cell_kinds = list(dict.fromkeys(cells))
         self._kind_of = [self._cell_kinds.index(cell) for cell in cells]
 
     def best(self) -> rules.Choice | None:
-        """The best choice, whatever any rule says."""
+        """Return the best choice of nodes, ignoring any rule."""
         found = set()
         for seed in self._seeds():
             positions = matching.assign_by(self._costs(seed), self._kind_of)
@@ -150,16 +149,16 @@ class _Search:
             found.add(tuple(positions))
         return min(map(self._choice, found), default=None)
 
-    def best_under(self, judge: rules.Judge) -> rules.Choice | None:
-        """A choice that a rule accepts, at the least price that it allows."""
+    def best_under(self, checker: rules.Checker) -> rules.Choice | None:
+        """Return the cheapest choice of nodes that a rule accepts."""
         count, kinds = len(self._kind_of), self._node_kinds()
         found = []
-        counted = [node for node in self._usable if any(judge.amounts[node])]
+        counted = [node for node in self._usable if any(checker.amounts[node])]
         for seed in self._one_per_socket(counted):
             costs = self._costs(seed)
             complete = functools.partial(self._complete, costs)
             order = self._cheapest_first(costs)
-            search = rules.BranchSearch(judge, order, count, kinds, complete)
+            search = rules.BranchSearch(checker, order, count, kinds, complete)
             if not (choice := search.cheapest()):
                 return None
             found.append(choice)
@@ -180,7 +179,7 @@ class _Search:
         return self._usable
 
     def _one_per_socket(self, nodes: Sequence[int]) -> Sequence[int]:
-        """The first of these nodes in each socket, as distances show it."""
+        """Return the first of these nodes in each socket, by distance."""
         seeds: dict[tuple[bool, ...], int] = {}
         for node in nodes:
             distances = self._problem.distances[node]
@@ -188,12 +187,13 @@ class _Search:
             seeds.setdefault(tuple([d == farthest for d in distances]), node)
         return list(seeds.values())[:_MOST_SOCKETS]
 
-    def _costs(self, seed: int) -> list[list[_Cost | None]]:
-        """For each kind of cell, its cost on each node."""
+    def _costs(self, seed: int) -> list[list[_Terms | None]]:
+        """Return the cost of each kind of cell on each node, for a seed."""
         distances = self._problem.distances[seed]
         return [
             [
-                each and (True, each.devices, *each.price, abs(d - aim), fit)
+                each
+                and (True, each.devices, *each.price, abs(d - target), fit)
                 for each, d, fit in zip(
                     self._problem.rows[row],
                     distances,
@@ -201,10 +201,10 @@ class _Search:
                     strict=True,
                 )
             ]
-            for row, aim in self._cell_kinds
+            for row, target in self._cell_kinds
         ]
 
-    def _cheapest_first(self, costs: list[list[_Cost | None]]) -> list[int]:
+    def _cheapest_first(self, costs: list[list[_Terms | None]]) -> list[int]:
         return sorted(
             self._usable,
             key=lambda node: min(filter(None, (row[node] for row in costs))),
@@ -219,7 +219,7 @@ class _Search:
 
     def _complete(
         self,
-        costs: list[list[_Cost | None]],
+        costs: list[list[_Terms | None]],
         taken: Sequence[int],
         barred: Sequence[int],
     ) -> rules.Choice | None:
@@ -239,9 +239,9 @@ class _Search:
         problem = self._problem
         prices, fit = [], 0
         for row, position in zip(problem.row_of, positions, strict=True):
-            option = problem.rows[row][position]
-            assert option is not None
-            prices.append((option.devices, *option.price))
+            cost = problem.rows[row][position]
+            assert cost is not None
+            prices.append((cost.devices, *cost.price))
             fit += self._fit_ranks[row][position]
         price = tuple(map(sum, zip(*prices, strict=True)))
         return rules.Choice(
@@ -249,13 +249,16 @@ class _Search:
         )
 
     def _distance(self, positions: Sequence[int]) -> int:
-        """Between all the cells, or from what a running guest was shown."""
+        """Sum the distances between the chosen nodes.
+
+        For a running guest, sum how far they are from those that it was shown.
+        """
         problem = self._problem
         table = [problem.distances[position] for position in positions]
         if not problem.wanted:
             return sum(sum(map(row.__getitem__, positions)) for row in table)
         return sum(
-            abs(row[position] - aim)
-            for row, aims in zip(table, problem.wanted, strict=True)
-            for position, aim in zip(positions, aims, strict=True)
+            abs(row[position] - target)
+            for row, targets in zip(table, problem.wanted, strict=True)
+            for position, target in zip(positions, targets, strict=True)
         )

@@ -12,7 +12,7 @@ from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.core.stock.supply import UNCOUNTED
 from nova_epyc.core.topology.cpuset import Mask
 
-_ENDLESS = 1 << 60
+_UNLIMITED = 1 << 60
 
 
 class FitCounter:
@@ -20,12 +20,12 @@ class FitCounter:
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        #: Best fit leads the nodes of many hosts to the same free CPUs.
+        # Cached, because best fit leaves many nodes with the same free CPUs.
         self._by_free_cpus: dict[tuple[Allocator, int, Mask], int] = {}
         self._by_nodes: dict[tuple[Allocator, object, int], int] = {}
 
     def count(self, ledger: Ledger) -> int:
-        """How many would boot here, one after another."""
+        """Count the guests that would boot on a host, one after another."""
         request = self._request
         if ledger.barrier(request):
             return 0
@@ -59,7 +59,7 @@ class FitCounter:
     def _by_cpus(self, allocator: Allocator, node: state.NodeState) -> int:
         known, free = self._by_free_cpus, node.free
         size = max(self._request.cells[0].page_size or 0, 1)
-        pools = (state.Pool(size, _ENDLESS, _ENDLESS),) * 2
+        pools = (state.Pool(size, _UNLIMITED, _UNLIMITED),) * 2
         path = []
         while (key := (allocator, node.id, free)) not in known:
             roomy = state.NodeState(node.id, free, free, 0, pools=pools)

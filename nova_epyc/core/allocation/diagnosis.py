@@ -24,7 +24,7 @@ def diagnose(
     demands: Sequence[selection.Demand],
     by_cpus: list[list[bool]],
 ) -> Refusal | None:
-    """The first thing that is short, or None if CPUs and memory suffice.
+    """Return the first shortage, or None if CPUs and memory suffice.
 
     :param by_cpus: For each cell, whether each node has CPUs for it.
     """

@@ -1,19 +1,19 @@
 # SPDX-License-Identifier: Apache-2.0
 """What one host has left.
 
-The scheduler, the claim and every command ask a ledger, and keep no
-arithmetic of their own. It is immutable: ``take`` and ``release`` return the
-next one.
+The scheduler, the claim and every command ask a ledger, and keep no arithmetic
+of their own. A ledger is immutable: ``take`` and ``release`` return the next
+one.
 """
 
 from collections.abc import Sequence
 import dataclasses
 
 from nova_epyc.core.allocation import cells
-from nova_epyc.core.allocation import options
+from nova_epyc.core.allocation import pins
 from nova_epyc.core.allocation import scoring
-from nova_epyc.core.allocation import unmarked
 from nova_epyc.core.allocation.allocator import Allocator
+from nova_epyc.core.allocation.refusals import WRONG_NODES
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.allocation.state import NodeState
 from nova_epyc.core.flavor.needs import MEMORY
@@ -34,14 +34,14 @@ class Ledger:
     allocator: Allocator
     nodes: Sequence[NodeState]
     supply: Supply = UNCOUNTED
-    #: None where they are not known, or where the caller asks Nova.
+    #: The PCI devices, or None if they are unknown or the caller asks Nova.
     devices: Devices | None = None
 
     @classmethod
     def idle(
         cls, host_map: hostmap.HostMap, nodes: Sequence[NodeState]
     ) -> 'Ledger':
-        """Of an imagined host, given its nodes with no guests."""
+        """Make the ledger of an imagined host from its empty nodes."""
         return cls(Allocator(host_map), nodes, of_idle(host_map, nodes))
 
     @property
@@ -58,7 +58,7 @@ class Ledger:
         return cpuset.union([node.free for node in self.nodes])
 
     def barrier(self, request: Request) -> Refusal | None:
-        """Why the host would refuse a guest however empty it was."""
+        """Return why the host would refuse a guest even when empty, if so."""
         return self.allocator.check(request) or self.supply.barrier(
             request.needs
         )
@@ -66,7 +66,7 @@ class Ledger:
     def fit(
         self, request: Request, affinity: cells.Affinity | None = None
     ) -> Assignment | Refusal:
-        """What a guest of any flavor would get here, or why it is refused."""
+        """Return what a guest of any flavor would get, or why it cannot."""
         if refusal := self.barrier(request):
             return refusal
         own = None
@@ -85,7 +85,7 @@ class Ledger:
         if self.devices and request.device_requests:
             picked = self.devices.pick(request.device_requests, answer.nodes)
             if picked is None:
-                return options.WRONG_NODES
+                return WRONG_NODES
             answer = dataclasses.replace(answer, devices=picked)
         # Last, since the reasons above are the more exact.
         return self.supply.shortage(request.needs) or answer
@@ -93,16 +93,16 @@ class Ledger:
     def repacked(
         self, novas: Assignment, thread_policy: str | None
     ) -> Assignment:
-        """What the claim makes of Nova's own choice for a plain guest."""
+        """Apply ``[epyc] pack_unmarked_guests`` to Nova's own choice."""
         if not (self.host_map.pack_unmarked and self.host_map.offers_l3):
             return novas
         selectors, free = self.allocator.selectors, self.free
         packed = (
-            unmarked.repack(
+            pins.repack(
                 selectors[cell.node],
                 free,
                 cell,
-                strays=thread_policy != 'require',
+                may_share_core=thread_policy != 'require',
             )
             if cell.node in selectors
             else cell
@@ -116,7 +116,7 @@ class Ledger:
         assignment: Assignment,
         affinity: cells.Affinity | None = None,
     ) -> scoring.Score:
-        """How an answer of ``fit`` ranks beside those of other hosts."""
+        """Score an answer of ``fit``, to compare it with other hosts'."""
         if request.spec.pins_l3:
             if self.devices and not affinity:
                 affinity = self.devices.affinity(request.device_requests)
@@ -133,7 +133,7 @@ class Ledger:
         return self._after(assignment, -1)
 
     def emptied(self) -> 'Ledger':
-        """The same host with no guests."""
+        """Return the ledger of the same host with no guests."""
         return Ledger(
             self.allocator,
             tuple([node.emptied() for node in self.nodes]),

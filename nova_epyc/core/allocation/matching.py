@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import operator
 
 Row = Sequence[int | None]
-#: Its costs have several terms, the most important first. No term is negative.
+#: A row whose costs have several terms, the main one first. None is negative.
 RowOfTerms = Sequence[tuple[int, ...] | None]
 
 
 def assign(rows: Sequence[Row]) -> list[int] | None:
-    """The column of each row, or None if they cannot all have one.
+    """Return a column for each row, or None if they cannot all have one.
 
     A cost of None forbids the pair.
     """
@@ -20,7 +20,7 @@ def assign(rows: Sequence[Row]) -> list[int] | None:
 def assign_by(
     kinds: Sequence[RowOfTerms], kind_of: Sequence[int]
 ) -> list[int] | None:
-    """``assign`` for costs of several terms, where rows may be alike.
+    """Do as ``assign``, for costs of several terms and rows that repeat.
 
     :param kinds: The rows that differ.
     :param kind_of: For each row, its index in ``kinds``.
@@ -49,7 +49,7 @@ def _as_numbers(kinds: Sequence[RowOfTerms], count: int) -> list[Row]:
 def _hungarian(
     kinds: Sequence[Row], kind_of: Sequence[int]
 ) -> list[int] | None:
-    """The Hungarian method: O(rows^2 x columns)."""
+    """Solve by the Hungarian method, in O(rows^2 x columns) steps."""
     rows = [kinds[kind] for kind in kind_of]
     width = len(rows[0])
     row_price = [0] * len(rows)
@@ -65,7 +65,7 @@ def _hungarian(
         frontier, base = [newcomer], 0
         while True:
             for row in frontier:
-                # A row's twin, met later, can reach nothing more cheaply.
+                # An equal row, met later, can reach nothing more cheaply.
                 if kind_of[row] in scanned:
                     continue
                 scanned.add(kind_of[row])

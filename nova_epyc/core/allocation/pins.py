@@ -2,12 +2,13 @@
 """Lays a guest's vCPUs on the cores that were selected for it."""
 
 from collections.abc import Mapping, Sequence
+import dataclasses
 from typing import NamedTuple
 
 from nova_epyc.core.allocation import selection
 from nova_epyc.core.allocation import units
-from nova_epyc.core.allocation.planning import Ladder
-from nova_epyc.core.allocation.planning import Rung
+from nova_epyc.core.allocation.planning import Attempt
+from nova_epyc.core.allocation.planning import Plan
 from nova_epyc.core.allocation.refusals import Code
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor.request import Request
@@ -16,7 +17,7 @@ from nova_epyc.core.guest.assignment import AssignedCell
 from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.core.topology import cpuset
 
-#: How many vCPUs go in each room of a selection.
+#: How many vCPUs go in each core group of a selection.
 Counts = list[int]
 Groups = Sequence[selection.Cores]
 
@@ -26,24 +27,25 @@ class Taken(NamedTuple):
 
     node: int
     owned: cpuset.Mask
-    rooms: tuple[selection.Cores, ...]
+    core_groups: tuple[selection.Cores, ...]
     page_size: int | None
 
 
 def lay_out(
     units_of: Mapping[int, units.NodeUnits],
-    ladder: Ladder,
-    rung: Rung,
+    plan: Plan,
+    attempt: Attempt,
     taken: tuple[Taken, ...],
 ) -> Assignment | Refusal:
-    request = ladder.request
+    """Pin each cell's vCPUs to the CPUs that it took, and fence the rest."""
+    request = plan.request
     if refusal := _too_large_a_fence(request, taken):
         return refusal
     ordered: list[list[int]] | None
-    if rung.level is Level.THREAD:
+    if attempt.level is Level.THREAD:
         ordered = [_pairs_first(units_of[t.node], t.owned) for t in taken]
     else:
-        ordered = _in_dies(units_of, ladder, rung, taken)
+        ordered = _in_dies(units_of, plan, attempt, taken)
     if ordered is None:
         return Refusal(
             Code.RUNNING_SHAPE,
@@ -67,12 +69,12 @@ def lay_out(
         tuple(assigned),
         request.needs,
         request.numa.isolate_emulator,
-        rung.level,
+        attempt.level,
     )
 
 
 def _pairs_first(node: units.NodeUnits, owned: cpuset.Mask) -> list[int]:
-    """Whole cores with siblings adjacent, and then the lone CPUs."""
+    """Order CPUs as whole cores, siblings adjacent, and then lone CPUs."""
     cores = [c for ccx in node.ccxs for c in units.free_cores(ccx, owned)]
     paired = [cpu for core in cores for cpu in node.cpus_of[core]]
     return paired + cpuset.members(owned & ~sum(cores))
@@ -80,17 +82,17 @@ def _pairs_first(node: units.NodeUnits, owned: cpuset.Mask) -> list[int]:
 
 def _in_dies(
     units_of: Mapping[int, units.NodeUnits],
-    ladder: Ladder,
-    rung: Rung,
+    plan: Plan,
+    attempt: Attempt,
     taken: Sequence[Taken],
 ) -> list[list[int]] | None:
-    """Each cell's CPUs, in the order that makes the largest dies true."""
-    rooms_of = [each.rooms for each in taken]
-    allotted = _allot(ladder.request, rooms_of, ladder.per_core, rung.dies)
+    """Order each cell's CPUs so that the largest possible dies are true."""
+    groups_of = [each.core_groups for each in taken]
+    allotted = _allot(plan.request, groups_of, plan.per_core, attempt.dies)
     if allotted is None:
         return None
     return [
-        _cpus(units_of[each.node], each.rooms, counts, ladder.per_core)
+        _cpus(units_of[each.node], each.core_groups, counts, plan.per_core)
         for each, counts in zip(taken, allotted, strict=True)
     ]
 
@@ -111,19 +113,19 @@ def _too_large_a_fence(
 
 def _allot(
     request: Request,
-    rooms_of: Sequence[Groups],
+    groups_of: Sequence[Groups],
     per_core: int,
     dies: Sequence[int],
 ) -> list[Counts] | None:
-    """Divide each cell's vCPUs among its rooms, in whole dies.
+    """Divide each cell's vCPUs among its core groups, in whole dies.
 
     :param dies: The die sizes to try, in vCPUs, best first.
     """
     for die in dies:
         cells = []
-        for cell, rooms in zip(request.cells, rooms_of, strict=True):
+        for cell, core_groups in zip(request.cells, groups_of, strict=True):
             left = cell.pinned.bit_count()
-            slots = [len(room) * per_core for room in rooms]
+            slots = [len(group) * per_core for group in core_groups]
             counts = [0] * len(slots)
             for n in sorted(range(len(slots)), key=lambda n: -slots[n]):
                 counts[n] = min(left, request.share or slots[n] // die * die)
@@ -132,30 +134,71 @@ def _allot(
                 break
             cells.append(counts)
         else:
-            if not _crowds_emulator(request, rooms_of[0], cells[0], per_core):
+            if not _leaves_emulator_no_core(
+                request, groups_of[0], cells[0], per_core
+            ):
                 return cells
     return None
 
 
-def _crowds_emulator(
+def _leaves_emulator_no_core(
     request: Request,
-    rooms: Groups,
+    core_groups: Groups,
     counts: Counts,
     per_core: int,
 ) -> bool:
-    # Odd dies can leave half a core in every room, and no whole one.
+    # Odd dies can leave half a core in every L3 domain, and no whole one.
     if not request.emulator_needs_core or request.share:
         return False
     used = sum(selection.cores_for(count, per_core) for count in counts)
-    return used == sum(map(len, rooms))
+    return used == sum(map(len, core_groups))
 
 
 def _cpus(
-    node: units.NodeUnits, rooms: Groups, counts: Counts, per_core: int
+    node: units.NodeUnits, core_groups: Groups, counts: Counts, per_core: int
 ) -> list[int]:
-    """A CPU for each vCPU, in the order of the cores, siblings adjacent."""
+    """Return a CPU for each vCPU, core by core, with siblings adjacent."""
     cpus: list[int] = []
-    for room, count in zip(rooms, counts, strict=True):
-        slots = [cpu for core in room for cpu in node.cpus_of[core][:per_core]]
+    for group, count in zip(core_groups, counts, strict=True):
+        slots = [
+            cpu for core in group for cpu in node.cpus_of[core][:per_core]
+        ]
         cpus += slots[:count]
     return cpus
+
+
+def repack(
+    selector: selection.Selector,
+    free: cpuset.Mask,
+    cell: AssignedCell,
+    *,
+    may_share_core: bool,
+) -> AssignedCell:
+    """Move a plain pinned guest's cell to the best-fitting cores of its node.
+
+    The cell is returned unchanged if whole cores cannot hold it.
+
+    :param may_share_core: Whether an odd CPU may be beside another guest's.
+    """
+    node, count = selector.units, cell.owned.bit_count()
+    lone = [
+        cpu
+        for ccx in node.ccxs
+        for core in ccx.cores
+        if core & free != core
+        for cpu in cpuset.members(core & free)
+    ][: count % node.threads if may_share_core else 0]
+    rest = count - len(lone)
+    cores = selection.cores_for(rest, node.threads)
+    pick = selector.select(
+        free, selection.Demand(Level.CORE, rest, node.threads, cores)
+    )
+    if pick is None:
+        return cell
+    cpus = [c for g in pick.core_groups for k in g for c in node.cpus_of[k]]
+    cpus = cpus[:rest] + lone
+    return dataclasses.replace(
+        cell,
+        pins=dict(zip(sorted(cell.pins), cpus, strict=False)),
+        fence=cpuset.of(cpus[len(cell.pins) :]),
+    )

@@ -21,8 +21,8 @@ _AUTO = Level.CCD, Level.CCX, Level.CORE
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
-class Rung:
-    """One level to try."""
+class Attempt:
+    """One level to try, with what each cell then needs."""
 
     level: Level
     demands: tuple[selection.Demand, ...]
@@ -30,13 +30,13 @@ class Rung:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
-class Ladder:
-    """What follows from a request and a kind of host, whatever is free."""
+class Plan:
+    """The attempts for a request on a kind of host, whatever is free."""
 
     request: Request
     host: model.Host
     per_core: int
-    rungs: Sequence[Rung]
+    attempts: Sequence[Attempt]
     #: The L3 domains that the guest would span on an idle host.
     fewest_domains: int
 
@@ -45,8 +45,8 @@ def make(
     host_map: hostmap.HostMap,
     selectors: Mapping[int, selection.Selector],
     request: Request,
-) -> Ladder | Refusal:
-    """The ladder of an L3-pinned guest on a host that offers L3 domains."""
+) -> Plan | Refusal:
+    """Plan an L3-pinned guest for a kind of host that offers L3 domains."""
     host, level = host_map.host, request.spec.level
     assert host is not None and level is not None
     threads = _threads(request, host.threads_per_core)
@@ -64,19 +64,21 @@ def make(
     def could_fill(demand: selection.Demand) -> bool:
         return any(each.select(host.cpus, demand) for each in kinds.values())
 
-    rungs = []
+    attempts = []
     for each in _AUTO if level is Level.AUTO else (level,):
         demands = _demands(request, each, per_core, die or 1)
         # Most guests fill no unit exactly, even on an empty host.
         if all(could_fill(demand) for demand in set(demands) if demand.exact):
-            rungs.append(Rung(each, demands, dies if each.owns_l3 else [1]))
-    return Ladder(
-        request, host, per_core, rungs, fewest_domains(host, request)
+            attempts.append(
+                Attempt(each, demands, dies if each.owns_l3 else [1])
+            )
+    return Plan(
+        request, host, per_core, attempts, fewest_domains(host, request)
     )
 
 
 def fewest_domains(host: model.Host, request: Request) -> int:
-    """The L3 domains that a guest's vCPUs would span on an idle host."""
+    """Count the L3 domains that a guest's vCPUs span on an idle host."""
     if request.spec.domains:
         return request.spec.domains
     per_core = request.vcpus_per_core(host.threads_per_core)
@@ -92,7 +94,7 @@ def fewest_domains(host: model.Host, request: Request) -> int:
 
 
 def _threads(request: Request, have: int) -> int | Refusal:
-    """The threads per core that the guest will be shown."""
+    """Return the threads per core that the guest will be shown."""
     if refusal := _against_thread_policy(request, have):
         return refusal
     most = math.gcd(have, request.most_threads)
@@ -129,7 +131,7 @@ def _running_threads(shown: int, most: int) -> int | Refusal:
 
 
 def _running_die(request: Request) -> int | Refusal | None:
-    """The vCPUs of each die that a live migration must keep whole, if any."""
+    """Return the die size, in vCPUs, that a live migration must keep."""
     running = request.running
     if not running or not request.shows_l3 or request.spec.level is Level.AUTO:
         return None
@@ -168,7 +170,7 @@ def _demands(
                 die=die,
                 share=request.share,
                 exact=request.spec.level is Level.AUTO and level.owns_l3,
-                frugal=request.spec.max_fenced is not None,
+                limits_fence=request.spec.max_fenced is not None,
             )
         )
     return tuple(demands)
@@ -190,9 +192,10 @@ def _thread_demands(
 
 
 def _vcpu_cores(vcpus: int, share: int, per_core: int) -> int:
-    """No core serves two of the L3 domains that ``hw:l3_domains`` asks for."""
+    """Count the cores that hold a cell's vCPUs."""
     if not share:
         return selection.cores_for(vcpus, per_core)
+    # No core serves two of the L3 domains that hw:l3_domains asks for.
     return vcpus // share * selection.cores_for(share, per_core)
 
 
@@ -203,7 +206,7 @@ def _emulator_takes_core(request: Request, spare_threads: int) -> bool:
 
 
 def _die_sizes(request: Request, threads: int, most_vcpus: float) -> list[int]:
-    """The dies that would tile every cell, largest first."""
+    """Return the die sizes that divide every cell, largest first."""
     run = math.gcd(*(cell.pinned.bit_count() for cell in request.cells))
     return [
         size

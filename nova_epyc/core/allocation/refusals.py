@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Code(enum.StrEnum):
-    """Why a host is refused. These never change."""
+    """Why a host is refused. The codes never change."""
 
     NO_MAP = 'no-host-map'
     BAD_MAP = 'bad-host-map'
@@ -48,3 +48,10 @@ class Refusal(NamedTuple):
     #: The share of the need that was unmet: 0 is a near miss, and 1 a host
     #: that could not serve the guest even if it were empty.
     shortfall: float = 1.0
+
+
+WRONG_NODES = Refusal(
+    Code.AFFINITY,
+    'needs the nodes of its PCI devices and networks; it fits only on others',
+    0.0,
+)

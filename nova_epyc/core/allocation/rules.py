@@ -3,12 +3,12 @@
 
 Nova's rule for PCI devices is slow, and a host of 16 nodes has 12,870 sets of
 8. Nor does a larger set always do better: Nova may refuse a guest whose nodes
-have the wrong devices, and accept one whose nodes have none. So a rule comes
-with *tallies*, such as "GPUs on these nodes", which say what it can see.
+have the wrong devices, and accept one whose nodes have none. So a rule lists
+the *resources* that it depends on, such as the GPUs on each node.
 
 The search takes or bars one node at a time, the best first. It leaves a branch
-that cannot reach a tally, cannot be cheaper than what it has found, or differs
-from an earlier one only in ways that neither the rule nor the price can see.
+that cannot reach enough of a resource, cannot be cheaper than what it has
+found, or differs from an earlier one in neither resources nor price.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -21,9 +21,9 @@ _Totals = tuple[int, ...]
 
 
 class Tally(NamedTuple):
-    """Something that adds up over a guest's nodes."""
+    """A resource that a rule adds up over a guest's nodes."""
 
-    #: By node id.
+    #: The amount on each node, by node id.
     amounts: Mapping[int, int]
     #: The rule refuses a smaller total.
     least: int
@@ -32,40 +32,42 @@ class Tally(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """Which sets of node ids will do."""
+    """Says which sets of node ids a guest may have."""
 
     accepts: Callable[[frozenset[int]], bool]
     #: Sets that have the same totals must get the same answer.
-    tallies: Sequence[Tally]
+    resources: Sequence[Tally]
 
 
 class Choice(NamedTuple):
     """A node for each cell. Lower is better."""
 
-    #: The sums of ``cells.Option.devices`` and ``price``.
+    #: The sums of ``cells.NodeCost.devices`` and ``price``.
     price: tuple[int, ...]
     distance: int
     fit: int
     positions: list[int]
 
 
-#: The best choice that has all of the first positions and none of the second.
+#: Returns the best choice with all the first positions and none of the second.
 Complete = Callable[[Sequence[int], Sequence[int]], Choice | None]
 
 
-class Judge:
+class Checker:
     """A rule applied to one host, whose nodes are known by their position."""
 
     def __init__(self, rule: Rule, node_ids: Sequence[int]) -> None:
         self._rule = rule
         self._node_ids = node_ids
         self.amounts = [
-            tuple([tally.amounts.get(node, 0) for tally in rule.tallies])
+            tuple(
+                [resource.amounts.get(node, 0) for resource in rule.resources]
+            )
             for node in node_ids
         ]
-        self.nothing = (0,) * len(rule.tallies)
-        self._least = [tally.least for tally in rule.tallies]
-        self._most = [tally.most for tally in rule.tallies]
+        self.nothing = (0,) * len(rule.resources)
+        self._least = [resource.least for resource in rule.resources]
+        self._most = [resource.most for resource in rule.resources]
         self._refused: set[_Totals] = set()
 
     def add(self, totals: _Totals, position: int) -> _Totals:
@@ -76,10 +78,11 @@ class Judge:
         return _less(self._least, totals)
 
     def accepts(self, positions: Sequence[int]) -> bool:
-        """Tallies can only refuse. The rule itself has seen what passes."""
+        """Say whether the rule accepts the nodes at these positions."""
         totals = functools.reduce(self.add, positions, self.nothing)
         if totals in self._refused or any(self.missing(totals)):
             return False
+        # Totals can only refuse. The rule itself sees every set that passes.
         if self._rule.accepts(frozenset(self._node_ids[n] for n in positions)):
             return True
         self._refused.add(totals)
@@ -87,7 +90,7 @@ class Judge:
 
 
 class BranchSearch:
-    """One walk over the nodes, in one order.
+    """A branch-and-bound search over the nodes, in one order.
 
     :param count: How many nodes the guest needs.
     :param kinds: By position. Each cell has one price on nodes of one kind.
@@ -95,14 +98,14 @@ class BranchSearch:
 
     def __init__(
         self,
-        judge: Judge,
+        checker: Checker,
         order: Sequence[int],
         count: int,
         kinds: Sequence[int],
         complete: Complete,
     ) -> None:
-        self._judge = judge
-        self._order = [n for n in order if any(judge.amounts[n])]
+        self._judge = checker
+        self._order = [n for n in order if any(checker.amounts[n])]
         self._count = count
         self._kinds = kinds
         self._complete = complete
@@ -111,7 +114,7 @@ class BranchSearch:
         self._fewest_known: dict[tuple[int, _Totals], float] = {}
 
     def cheapest(self) -> Choice | None:
-        """An accepted choice of the least price, if there is any."""
+        """Return the cheapest choice that the rule accepts, if any."""
         self._visit(0, self._judge.nothing, (), (), None)
         return self._best
 
@@ -123,11 +126,14 @@ class BranchSearch:
         barred: tuple[int, ...],
         choice: Choice | None,
     ) -> None:
-        """:param choice: The best completion, where it is already known."""
-        judge = self._judge
+        """Search one branch.
+
+        :param choice: The best completion, where it is already known.
+        """
+        checker = self._judge
         step = self._next_that_counts(step, totals)
         room = self._count - len(taken)
-        if self._fewest(step, judge.missing(totals)) > room:
+        if self._fewest(step, checker.missing(totals)) > room:
             return
         branch = step, totals, self._kinds_of(taken), self._kinds_of(barred)
         if branch in self._visited:
@@ -137,26 +143,26 @@ class BranchSearch:
         choice = choice or self._complete(taken, barred)
         if not choice or (self._best and choice.price >= self._best.price):
             return
-        if judge.accepts(choice.positions):
+        if checker.accepts(choice.positions):
             self._best = choice
         elif room and step < len(self._order):
             node = self._order[step]
             with_it, without = (
                 (choice, None) if node in choice.positions else (None, choice)
             )
-            more = judge.add(totals, node)
+            more = checker.add(totals, node)
             self._visit(step + 1, more, (*taken, node), barred, with_it)
             self._visit(step + 1, totals, taken, (*barred, node), without)
 
     def _next_that_counts(self, step: int, totals: _Totals) -> int:
-        """A node that would change no total is left to the price alone."""
+        """Return the next step whose node would change a total."""
         for later in range(step, len(self._order)):
             if self._judge.add(totals, self._order[later]) != totals:
                 return later
         return len(self._order)
 
     def _fewest(self, step: int, missing: _Totals) -> float:
-        """How many of the nodes from this step on could supply so much."""
+        """Count the fewest nodes, from a step on, that have these amounts."""
         if not any(missing):
             return 0
         if step == len(self._order):

@@ -15,13 +15,13 @@ from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.core.topology.cpuset import Mask
 
 # More KiB than any host has.
-_PLENTY = 1 << 50
+_UNLIMITED = 1 << 50
 
 
 class Score(NamedTuple):
-    """Lower is better, and ``alignment`` comes first."""
+    """How well a host suits a guest. Lower is better, ``alignment`` first."""
 
-    #: Whether it takes room beside free devices that it does not need. Then
+    #: Whether the guest is beside free devices that it does not need. Then
     #: what the guest gets: its cells, the L3 domains that it spans needlessly,
     #: those that it spans at all, and the CPUs fenced. Without the needless
     #: ones, a guest split over two large domains would tie with one that fills
@@ -34,14 +34,14 @@ class Score(NamedTuple):
 
 
 def score(
-    ladder: planning.Ladder,
+    plan: planning.Plan,
     units_of: Mapping[int, units.NodeUnits],
     nodes: Sequence[state.NodeState],
     assignment: Assignment,
     affinity: cells.Affinity | None,
 ) -> Score:
     by_id = {node.id: node for node in nodes}
-    pages = halved = stranded = 0
+    pages = split = stranded = 0
     damage = []
     for cell in assignment.cells:
         node = by_id[cell.node]
@@ -51,32 +51,32 @@ def score(
             (*selection.damage(units_of[node.id], node.free, owned), left)
         )
         if assignment.level is Level.THREAD:
-            halved += _halved(units_of[node.id], node.free, owned)
+            split += _cores_split(units_of[node.id], node.free, owned)
             stranded += _stranded(node, cell, owned)
         if cell.page_size:
             pages += _scarce_pages_left(node, cell, owned)
     broken, *lesser = map(sum, zip(*damage, strict=True))
-    span = assignment.span(ladder.host)
-    needless = max(span - ladder.fewest_domains, 0)
+    span = assignment.span(plan.host)
+    needless = max(span - plan.fewest_domains, 0)
     crowds = affinity is not None and any(
         node in affinity.spare for node in assignment.nodes
     )
     return Score(
         (crowds, len(assignment.cells), needless, span, assignment.fenced),
-        (halved, stranded, broken, pages, *lesser),
+        (split, stranded, broken, pages, *lesser),
     )
 
 
-def _halved(node: units.NodeUnits, free: Mask, owned: Mask) -> int:
+def _cores_split(node: units.NodeUnits, free: Mask, owned: Mask) -> int:
     before, after = (units.lone_cpus(node, f) for f in (free, free & ~owned))
     return (after & ~before).bit_count()
 
 
 def _stranded(node: state.NodeState, cell: AssignedCell, owned: Mask) -> int:
-    """How many more of a node's free CPUs would lack their share of memory.
+    """Count how many more of a node's free CPUs would lack memory.
 
-    It is negative where a guest with little memory uses such CPUs up. Packing
-    by CPUs alone leaves the last free ones on nodes that have no memory left.
+    The count is negative where a guest with little memory uses such CPUs up.
+    Packing by CPUs alone leaves the last free ones on nodes with no memory.
     """
     for pool in node.eligible_pools(cell.page_size):
         if pool.total:
@@ -96,10 +96,10 @@ def _stranded(node: state.NodeState, cell: AssignedCell, owned: Mask) -> int:
 def _scarce_pages_left(
     node: state.NodeState, cell: AssignedCell, owned: Mask
 ) -> int:
-    """The KiB of huge pages left on a node that would run out of them first.
+    """Return the KiB of huge pages left, if they would run out before CPUs.
 
-    There, the tightest fit of pages keeps room elsewhere for large guests.
-    Where CPUs would run out first, pages say nothing.
+    On such a node, the tightest fit of pages keeps room elsewhere for large
+    guests. Where CPUs would run out first, the result is a large constant.
     """
     for pool in node.pools[1:]:
         if pool.size_kib == cell.page_size:
@@ -107,4 +107,4 @@ def _scarce_pages_left(
             cpus = (node.free & ~owned).bit_count()
             if pages * node.dedicated.bit_count() < cpus * pool.total:
                 return pages * pool.size_kib
-    return _PLENTY
+    return _UNLIMITED

@@ -24,7 +24,7 @@ from nova_epyc.core.topology.cpuset import Mask
 #: The cores that a cell has in one L3 domain.
 Cores = tuple[Mask, ...]
 
-_REMEMBERED = 1024
+_CACHE_SIZE = 1024
 
 
 class Demand(NamedTuple):
@@ -33,30 +33,32 @@ class Demand(NamedTuple):
     level: Level
     vcpus: int
     per_core: int
-    #: Enough for its vCPUs and, if it is isolated here, the emulator thread.
+    #: The cores for the vCPUs, and for an emulator thread in this cell.
     cores: int
-    #: At ``thread``, the single CPUs beyond those, each on a core of its own.
+    #: At ``thread``, the extra single CPUs, each on a different core.
     lone: int = 0
     #: vCPUs come in blocks of this size, each inside one L3 domain.
     die: int = 1
     #: The vCPUs in each L3 domain, where ``hw:l3_domains`` fixes that.
     share: int = 0
-    #: It must fill its units: the upper rungs of ``auto``.
+    #: Whether the cell must fill its units exactly, as under ``auto``.
     exact: bool = False
-    #: A small fence matters more than separate CCDs.
-    frugal: bool = False
+    #: Whether a small fence matters more than separate CCDs.
+    limits_fence: bool = False
 
 
 class Selection(NamedTuple):
+    """The CPUs chosen for one cell on one node."""
+
     owned: Mask
-    #: Where vCPUs may go. An emulator thread can also use the rest. At
-    #: ``thread`` there is no choice, and so there are none.
-    rooms: tuple[Cores, ...]
-    #: The L3 domains, or at ``ccd`` the CCDs, and the CPUs that it takes:
+    #: The cores for vCPUs, grouped by L3 domain. An emulator thread can also
+    #: use the other owned CPUs. Empty at ``thread``, which has no choice.
+    core_groups: tuple[Cores, ...]
+    #: The L3 domains, or at ``ccd`` the CCDs, and the CPUs that are taken:
     #: whichever matters more comes first. At ``thread``, the L3 domains and
-    #: the whole cores that it cuts in half.
+    #: the whole cores that are cut in half.
     price: tuple[int, int]
-    #: The harm to the node's free units; lower is a better fit.
+    #: The result of damage; lower is a better fit.
     damage: tuple[int, ...]
 
 
@@ -65,7 +67,7 @@ def cores_for(vcpus: int, per_core: int) -> int:
 
 
 class Selector:
-    """Selects on one node of one kind of host, and remembers its answers."""
+    """Selects CPUs on one node of one kind of host, and caches the answers."""
 
     def __init__(self, node: NodeUnits) -> None:
         self.units = node
@@ -73,12 +75,12 @@ class Selector:
             Level.CCD: [unit.cpus for unit in node.whole_ccds],
             Level.CCX: [ccx.cpus for ccx in node.ccxs],
         }
-        self._select = functools.lru_cache(_REMEMBERED)(
+        self._select = functools.lru_cache(_CACHE_SIZE)(
             functools.partial(_select, node)
         )
 
     def select(self, free: Mask, demand: Demand) -> Selection | None:
-        """The best CPUs for a cell, or None if the node has no room."""
+        """Return the best CPUs for a cell, or None if the node is too full."""
         if (wholes := self._wholes.get(demand.level)) is not None:
             # Hosts that have the same whole units free share one answer.
             offered, free = free, 0
@@ -96,27 +98,33 @@ def _select(node: NodeUnits, free: Mask, demand: Demand) -> Selection | None:
     if demand.level is Level.THREAD:
         return _take_threads(node, free, demand)
     if demand.share and demand.level is not Level.CCD:
-        found = _spread(node, free, demand)
+        found = _take_domains(node, free, demand)
     elif demand.level is Level.CORE:
         found = _own_cores(node, free, demand.cores)
     else:
         found = _own_units(node, free, demand)
     if found is None:
         return None
-    owned, rooms, spread = found
-    if len(rooms) > 1:
-        rooms.sort(key=lambda room: cpuset.lowest(room[0]))
+    owned, core_groups, domains = found
+    if len(core_groups) > 1:
+        core_groups.sort(key=lambda group: cpuset.lowest(group[0]))
     size = owned.bit_count()
     # With a cap on the fence, the smallest one is the one that may pass.
-    price = (size, spread) if demand.frugal else (spread, size)
-    return Selection(owned, tuple(rooms), price, damage(node, free, owned))
+    price = (size, domains) if demand.limits_fence else (domains, size)
+    return Selection(
+        owned, tuple(core_groups), price, damage(node, free, owned)
+    )
 
 
 _Found = tuple[Mask, list[Cores], int] | None
 
 
 def damage(node: NodeUnits, free: Mask, owned: Mask) -> tuple[int, ...]:
-    """Whole L3 domains lost, free CPUs left in those touched, CCDs lost."""
+    """Count what taking the ``owned`` CPUs does to a node's free units.
+
+    Returns the whole L3 domains lost, the free CPUs left in the domains
+    touched, and the whole CCDs lost.
+    """
     ccxs = leftover = 0
     ccds = set()
     for ccx in node.ccxs:
@@ -129,7 +137,7 @@ def damage(node: NodeUnits, free: Mask, owned: Mask) -> tuple[int, ...]:
 
 
 def holds(size: units.Size, demand: Demand) -> int:
-    """How many of the cell's vCPUs a unit has room for."""
+    """Count the vCPUs of a cell that a unit of this size has room for."""
     slots = [cores * demand.per_core for cores in size.ccx_cores]
     if demand.share:
         return sum(demand.share for each in slots if each >= demand.share)
@@ -142,7 +150,7 @@ def _fewest(
     demand: Demand,
     threads: int,
 ) -> list[int] | None:
-    """How many units of each size to take: the fewest, then the smallest."""
+    """Count the units to take of each size: the fewest, then the smallest."""
 
     held = [holds(size, demand) for size in sizes]
     if len(sizes) == 1 and held[0] and not demand.exact:
@@ -165,26 +173,26 @@ def _sufficient(
     offered: Sequence[int],
     demand: Demand,
 ) -> Iterator[list[int]]:
-    """Every mix of the lesser sizes, made up with the roomiest one."""
+    """Yield every mix of the smaller sizes, completed with the largest."""
     if not any(held):
         return
     cores = [size.cores for size in sizes]
-    roomiest = held.index(max(held))
+    largest = held.index(max(held))
     choices = [range(most + 1) for most in offered]
-    choices[roomiest] = range(1)
+    choices[largest] = range(1)
     for counts in map(list, itertools.product(*choices)):
-        counts[roomiest] = _enough(
+        counts[largest] = _enough(
             demand.vcpus - _total(counts, held),
             demand.cores - _total(counts, cores),
-            held[roomiest],
-            cores[roomiest],
+            held[largest],
+            cores[largest],
         )
-        if counts[roomiest] <= offered[roomiest]:
+        if counts[largest] <= offered[largest]:
             yield counts
 
 
 def _enough(vcpus: int, cores: int, vcpus_each: int, cores_each: int) -> int:
-    """How many units of one size hold so many vCPUs and cores."""
+    """Count the units of one size that hold so many vCPUs and cores."""
     return max(0, math.ceil(vcpus / vcpus_each), math.ceil(cores / cores_each))
 
 
@@ -200,15 +208,15 @@ def _own_units(node: NodeUnits, free: Mask, demand: Demand) -> _Found:
     if counts is None:
         return None
     owned = 0
-    rooms: list[Cores] = []
+    core_groups: list[Cores] = []
     for each, count in zip(offered, counts, strict=True):
         no_choice = ccds or count == len(each)
         for unit in each[:count] if no_choice else _by_ccd(each, count, free):
             owned |= unit.cpus
             for ccx in unit.ccxs:
                 if len(ccx.cores) * demand.per_core >= (demand.share or 1):
-                    rooms.append(ccx.cores)
-    return owned, rooms, sum(counts)
+                    core_groups.append(ccx.cores)
+    return owned, core_groups, sum(counts)
 
 
 def _by_ccd(offered: list[Unit], count: int, free: Mask) -> list[Unit]:
@@ -230,34 +238,37 @@ def _by_ccd(offered: list[Unit], count: int, free: Mask) -> list[Unit]:
     return taken
 
 
-def _brokenness(ccx: Ccx, free: Mask) -> tuple[bool, bool]:
-    """Sorts broken L3 domains first, then whole ones in broken CCDs."""
+def _partly_used_first(ccx: Ccx, free: Mask) -> tuple[bool, bool]:
+    """Sort partly used L3 domains first, then those in partly used CCDs."""
     return ccx.cpus & free == ccx.cpus, ccx.ccd & free == ccx.ccd
 
 
 def _own_cores(node: NodeUnits, free: Mask, needed: int) -> _Found:
-    marks = units.free_core_marks(node, free)
-    if marks.bit_count() < needed:
+    firsts = units.first_cpus_of_free_cores(node, free)
+    if firsts.bit_count() < needed:
         return None
-    counts = [(ccx.cpus & marks).bit_count() for ccx in node.ccxs]
+    counts = [(ccx.cpus & firsts).bit_count() for ccx in node.ccxs]
     if max(counts) >= needed:
         chosen = [_fullest_with_room(node, free, counts, needed)]
     else:
         chosen = _fewest_domains(node, free, counts, needed)
-    rooms: list[Cores] = []
+    core_groups: list[Cores] = []
     for ccx in chosen:
-        rooms.append(units.free_cores(ccx, free)[:needed])
-        needed -= len(rooms[-1])
-    return sum(map(sum, rooms)), rooms, len(rooms)
+        core_groups.append(units.free_cores(ccx, free)[:needed])
+        needed -= len(core_groups[-1])
+    return sum(map(sum, core_groups)), core_groups, len(core_groups)
 
 
 def _fullest_with_room(
     node: NodeUnits, free: Mask, counts: list[int], needed: int
 ) -> Ccx:
-    """:param counts: The free cores of each L3 domain."""
+    """Return the fullest L3 domain that has the needed cores.
+
+    :param counts: The free cores of each L3 domain.
+    """
     least = min([count for count in counts if count >= needed])
     tied = [node.ccxs[n] for n, count in enumerate(counts) if count == least]
-    return min(tied, key=lambda ccx: _brokenness(ccx, free))
+    return min(tied, key=lambda ccx: _partly_used_first(ccx, free))
 
 
 def _fewest_domains(
@@ -265,7 +276,7 @@ def _fewest_domains(
 ) -> list[Ccx]:
     fullest_first = sorted(
         (n for n, count in enumerate(counts) if count),
-        key=lambda n: (counts[n], _brokenness(node.ccxs[n], free)),
+        key=lambda n: (counts[n], _partly_used_first(node.ccxs[n], free)),
     )
     chosen = _best_fit([counts[n] for n in fullest_first], needed)
     return [node.ccxs[fullest_first[each]] for each in chosen]
@@ -274,7 +285,7 @@ def _fewest_domains(
 def _take_threads(
     node: NodeUnits, free: Mask, demand: Demand
 ) -> Selection | None:
-    """The fewest L3 domains, then the fewest whole cores cut in half."""
+    """Select single CPUs: in the fewest L3 domains, splitting fewest cores."""
     halves = units.lone_cpus(node, free)
     # Within one L3 domain any half-used core is as good as another.
     offered = [
@@ -291,14 +302,14 @@ def _take_threads(
                 found.append((price, damage(node, free, owned), owned))
     if not found:
         return None
-    price, harm, owned = min(found)
-    return Selection(owned, (), price, harm)
+    price, lost, owned = min(found)
+    return Selection(owned, (), price, lost)
 
 
 def _threads_with(
     node: NodeUnits, free: Mask, demand: Demand, lone: Mask
 ) -> Mask | None:
-    """These lone CPUs, and the rest from whole cores: beside them first."""
+    """Return these lone CPUs and enough whole cores, those nearby first."""
     needed = demand.cores + demand.lone - lone.bit_count()
     beside = [ccx for ccx in node.ccxs if ccx.cpus & lone]
     cores = [c for ccx in beside for c in units.free_cores(ccx, free)][:needed]
@@ -307,12 +318,12 @@ def _threads_with(
         if found is None:
             return None
         cores += itertools.chain(*found[1])
-    halved = map(cpuset.lowest, cores[demand.cores :])
-    return lone | sum(cores[: demand.cores]) | cpuset.of(halved)
+    split = map(cpuset.lowest, cores[demand.cores :])
+    return lone | sum(cores[: demand.cores]) | cpuset.of(split)
 
 
 def _best_fit(sizes: list[int], needed: int) -> list[int]:
-    """The fewest of some ascending sizes that hold a need, largest first."""
+    """Index the fewest ascending sizes that hold a need, largest first."""
     count = next(n for n in itertools.count(1) if sum(sizes[-n:]) >= needed)
     # The first window that suffices has the smallest largest member, and so
     # spares whole domains. Then each member shrinks as far as it can.
@@ -331,8 +342,8 @@ def _best_fit(sizes: list[int], needed: int) -> list[int]:
     return sorted(chosen, key=sizes.__getitem__, reverse=True)
 
 
-def _spread(node: NodeUnits, free: Mask, demand: Demand) -> _Found:
-    """Take ``share`` vCPUs' worth of each of so many L3 domains."""
+def _take_domains(node: NodeUnits, free: Mask, demand: Demand) -> _Found:
+    """Take room for ``demand.share`` vCPUs in each of several L3 domains."""
     whole = demand.level is Level.CCX
     count = demand.vcpus // demand.share
     each = cores_for(demand.share, demand.per_core)
@@ -343,13 +354,14 @@ def _spread(node: NodeUnits, free: Mask, demand: Demand) -> _Found:
         and (cores := units.free_cores(ccx, free))
     }
     best_first = sorted(
-        offered, key=lambda ccx: (_brokenness(ccx, free), len(offered[ccx]))
+        offered,
+        key=lambda ccx: (_partly_used_first(ccx, free), len(offered[ccx])),
     )
     seen: collections.Counter[Mask] = collections.Counter()
     rank = {}
     for ccx in best_first:
         if len(offered[ccx]) >= each:
-            size = ccx.cpus.bit_count() if whole and demand.frugal else 0
+            size = ccx.cpus.bit_count() if whole and demand.limits_fence else 0
             rank[ccx] = size, seen[ccx.ccd]
             seen[ccx.ccd] += 1
     ranked = sorted(rank, key=rank.__getitem__)
@@ -359,7 +371,7 @@ def _spread(node: NodeUnits, free: Mask, demand: Demand) -> _Found:
 
     emulator = 0
     if demand.cores > count * each:
-        # Its core goes beside the vCPUs if it can, or else in a domain more.
+        # The emulator's core goes beside the vCPUs, or else in another domain.
         roomy = next((c for c in ranked if len(offered[c]) > each), None)
         if roomy:
             if roomy not in chosen:
@@ -370,6 +382,8 @@ def _spread(node: NodeUnits, free: Mask, demand: Demand) -> _Found:
             emulator = spare.cpus if whole else offered[spare][0]
         else:
             return None
-    rooms: list[Cores] = [offered[ccx][:each] for ccx in chosen]
-    taken = (c.cpus for c in chosen) if whole else itertools.chain(*rooms)
-    return cpuset.union(taken) | emulator, rooms, count
+    core_groups: list[Cores] = [offered[ccx][:each] for ccx in chosen]
+    taken = (
+        (c.cpus for c in chosen) if whole else itertools.chain(*core_groups)
+    )
+    return cpuset.union(taken) | emulator, core_groups, count

@@ -21,15 +21,15 @@ class Pool(NamedTuple):
 
 class NodeState(NamedTuple):
     id: int
-    #: Its part of ``cpu_dedicated_set``.
+    #: The node's part of ``cpu_dedicated_set``.
     dedicated: Mask
     #: The dedicated CPUs that are neither pinned nor fenced.
     free: Mask
     memory_mib: int
     memory_used_mib: int = 0
-    #: Smallest first.
+    #: The pools of pages, smallest size first.
     pools: Sequence[Pool] = ()
-    #: The size of its part of ``cpu_shared_set``, and the vCPUs on that.
+    #: The node's CPUs in ``cpu_shared_set``, and the vCPUs on them.
     shared_cpus: int = 0
     shared_used: int = 0
     #: The overcommit that bounds ``mixed`` guests. None is no bound.
@@ -49,7 +49,7 @@ class NodeState(NamedTuple):
         return (cpus, memory) if pack else (-cpus, -memory)
 
     def emptied(self) -> 'NodeState':
-        """The same node with no guests."""
+        """Return the same node with no guests."""
         return self._replace(
             free=self.dedicated,
             memory_used_mib=0,
@@ -58,7 +58,7 @@ class NodeState(NamedTuple):
         )
 
     def after(self, assignment: Assignment, guests: int = 1) -> 'NodeState':
-        """The node once a guest has arrived or, with -1, has left."""
+        """Return the node after a guest arrives or, with -1, leaves."""
         node = self
         if owned := assignment.owned & self.dedicated:
             free = self.free & ~owned if guests > 0 else self.free | owned
@@ -84,7 +84,7 @@ class NodeState(NamedTuple):
         )
 
     def eligible_pools(self, page_size: int | None) -> Sequence[Pool]:
-        """The pools that a cell may use, best first."""
+        """Return the pools that a cell may use, best first."""
         if not page_size or page_size == AnyPage.SMALL:
             return self.pools[:1]
         if page_size == AnyPage.LARGE:
@@ -94,9 +94,9 @@ class NodeState(NamedTuple):
         return [pool for pool in self.pools if pool.size_kib == page_size]
 
     def page_size_for(self, cell: Cell) -> int | None:
-        """The page size that would back a cell, or None if it cannot fit.
+        """Return the page size that would back a cell, or None if none can.
 
-        It is 0 on a node that reports no pages at all.
+        The size is 0 on a node that reports no pages at all.
         """
         kib = cell.memory_mib * 1024
         pools = self.eligible_pools(cell.page_size)
@@ -109,13 +109,13 @@ class NodeState(NamedTuple):
         return 0 if cell.memory_mib <= room else None
 
     def has_room(self, cell: Cell, *, mixed: bool) -> bool:
-        """Whether it has all that a cell needs but for dedicated CPUs."""
+        """Say whether the node has a cell's memory and shared CPUs."""
         return self.page_size_for(cell) is not None and (
             not mixed or self.has_shared_room(cell)
         )
 
     def has_shared_room(self, cell: Cell) -> bool:
-        """Whether a cell of a ``mixed`` guest is within Nova's limits."""
+        """Say whether a cell's floating vCPUs are within Nova's limits."""
         floating = (cell.vcpus & ~cell.pinned).bit_count()
         if floating > self.shared_cpus:
             return False
@@ -131,7 +131,7 @@ class NodeState(NamedTuple):
 def idle(
     host: model.Host, dedicated: Mask, shared: Mask = 0
 ) -> tuple[NodeState, ...]:
-    """The nodes of a host that has no guests."""
+    """Return the nodes of a host that has no guests."""
     return tuple(
         NodeState(
             id=node.id,

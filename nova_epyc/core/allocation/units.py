@@ -20,18 +20,18 @@ class Ccx:
     cpus: Mask
     #: The cores that can hold vCPUs: not those with a thread offline.
     cores: tuple[Mask, ...]
-    #: The CPUs of its whole CCD.
+    #: The CPUs of the domain's whole CCD.
     ccd: Mask
-    #: Whether it is the whole domain. Nova can fence CPUs only in the node
+    #: Whether this is the whole domain. Nova can fence CPUs only in the node
     #: of the guest's cell, so no guest can own a unit that spans nodes.
     ownable: bool
 
 
 class Size(NamedTuple):
-    """All that tells one unit from another, but for where it is."""
+    """The size of a unit. Units of one size differ only in where they are."""
 
     cores: int
-    #: The cores of each of its L3 domains.
+    #: The cores of each L3 domain in the unit.
     ccx_cores: tuple[int, ...]
     cpus: int
 
@@ -62,7 +62,7 @@ class NodeUnits:
     ccds_by_size: BySize
     #: The CPUs of each core, in order.
     cpus_of: Mapping[Mask, tuple[int, ...]]
-    #: The lowest CPUs of its cores, by how far above them their threads are.
+    #: The lowest CPU of each core, keyed by the offsets of its other threads.
     #: Linux's numbering gives one entry.
     siblings: Mapping[tuple[int, ...], Mask]
     #: Equal for nodes that differ only in the numbers of their CPUs.
@@ -70,7 +70,7 @@ class NodeUnits:
 
 
 def index(host: model.Host) -> Mapping[int, NodeUnits]:
-    """The units of each node, in order of lowest CPU."""
+    """Return the units of each node, in order of their lowest CPUs."""
     threads = host.threads_per_core
     cpus_of = {core: tuple(cpuset.members(core)) for core in host.cores}
     full = [core for core in host.cores if core.bit_count() == threads]
@@ -139,7 +139,7 @@ def _by_size(units: Sequence[Unit]) -> BySize:
 def node_distances(
     host_map: hostmap.HostMap, nodes: tuple[int, ...]
 ) -> distances.Table:
-    """Between these nodes. Where the host gives none, all are equally far."""
+    """Return the distances between nodes, all equal if the host gives none."""
     known = host_map.host and distances.table(host_map.host, nodes)
     return known or tuple(
         tuple(10 if a == b else 20 for b in nodes) for a in nodes
@@ -156,32 +156,21 @@ def free_cores(ccx: Ccx, free: Mask) -> tuple[Mask, ...]:
     return tuple([core for core in ccx.cores if core & free == core])
 
 
-def free_core_marks(node: NodeUnits, free: Mask) -> Mask:
-    """The lowest CPU of every free core, found without visiting each core."""
-    marks = 0
+def first_cpus_of_free_cores(node: NodeUnits, free: Mask) -> Mask:
+    """Return the lowest CPU of every free core, without visiting each."""
+    found = 0
     for offsets, firsts in node.siblings.items():
         firsts &= free
         for offset in offsets:
             firsts &= free >> offset
-        marks |= firsts
-    return marks
+        found |= firsts
+    return found
 
 
 def lone_cpus(node: NodeUnits, free: Mask) -> Mask:
-    """The free CPUs whose cores are not wholly free."""
-    marks = free_core_marks(node, free)
+    """Return the free CPUs whose cores are not wholly free."""
+    found = first_cpus_of_free_cores(node, free)
     for offsets, firsts in node.siblings.items():
         for offset in (0, *offsets):
-            free &= ~((marks & firsts) << offset)
+            free &= ~((found & firsts) << offset)
     return free
-
-
-def likeness(node: NodeUnits, free: Mask) -> Hashable:
-    """Equal for nodes on which any cell would cost the same."""
-    marks = free_core_marks(node, free)
-    return (
-        node.layout,
-        free.bit_count(),
-        *[(ccx.cpus & free).bit_count() for ccx in node.ccxs],
-        *[(ccx.cpus & marks).bit_count() for ccx in node.ccxs],
-    )

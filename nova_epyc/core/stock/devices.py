@@ -28,17 +28,17 @@ class DevicePool(NamedTuple):
     """Devices that are all alike."""
 
     tags: pci.Tags
-    #: None where the firmware does not say.
+    #: The NUMA node, or None where the firmware does not say.
     node: int | None
     total: int
     free: int
-    #: With PCI in Placement, its provider's resource class and traits.
+    #: With PCI in Placement, the provider's resource class and traits.
     labels: frozenset[str] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True)
 class Devices:
-    #: In the order that Nova takes from them.
+    #: The pools, in the order that Nova takes from them.
     pools: tuple[DevicePool, ...] = ()
     #: Each node, and its socket where Nova knows it.
     sockets: tuple[tuple[int, int | None], ...] = ()
@@ -46,7 +46,7 @@ class Devices:
     def pick(
         self, requests: _Requests, nodes: Collection[int] = ()
     ) -> tuple[int, ...] | None:
-        """The pool of each device that a guest on these nodes would get."""
+        """Return the pool of each device that a guest on some nodes gets."""
         free = [pool.free for pool in self.pools]
         picked: list[int] = []
         for request in requests:
@@ -62,7 +62,7 @@ class Devices:
         return tuple(picked)
 
     def shortage(self, requests: _Requests) -> Refusal | None:
-        """Why no choice of nodes would give a guest its devices."""
+        """Return why no nodes could give a guest its devices, if so."""
         for request in requests:
             usable = self._want(request).usable
             free = sum(self.pools[n].free for n in usable)
@@ -82,9 +82,9 @@ class Devices:
         return None
 
     def affinity(self, requests: _Requests) -> cells.Affinity | None:
-        """What a guest's devices, or its lack of any, ask of its nodes."""
+        """Return what a guest's devices, or lack of any, ask of its nodes."""
         if not requests:
-            spare = tallies.by_node(self._stocks)
+            spare = tallies.by_node(self._free_counts)
             return cells.Affinity(spare=spare) if spare else None
         local = [
             each._replace(policy='required')
@@ -96,7 +96,7 @@ class Devices:
         return cells.Affinity(self._rule(requests), preferred)
 
     def after(self, picked: Sequence[int], guests: int = 1) -> 'Devices':
-        """The devices once a guest has arrived or, with -1, has left."""
+        """Return the devices after a guest arrives or, with -1, leaves."""
         if not picked:
             return self
         counts = collections.Counter(picked)
@@ -111,7 +111,7 @@ class Devices:
         return Devices(tuple(pools), self.sockets)
 
     @property
-    def _stocks(self) -> list[tallies.Stock]:
+    def _free_counts(self) -> list[tallies.Stock]:
         return [(pool.node, pool.free) for pool in self.pools]
 
     @functools.cached_property
@@ -139,13 +139,17 @@ class Devices:
         wants = [self._want(request) for request in requests]
         return rules.Rule(
             lambda nodes: self.pick(requests, nodes) is not None,
-            list(tallies.of_devices(wants, self._stocks, dict(self.sockets))),
+            list(
+                tallies.of_devices(
+                    wants, self._free_counts, dict(self.sockets)
+                )
+            ),
         )
 
     def _near(
         self, want: tallies.Want, nodes: Collection[int], free: Sequence[int]
     ) -> list[int]:
-        """The matching pools that its NUMA policy allows, in Nova's order."""
+        """Return the pools that a request's policy allows, in Nova's order."""
         matching = sorted(want.matching)
         if not nodes:
             return matching
@@ -180,7 +184,8 @@ def _lower(value: str | None) -> str | None:
 
 
 def _may_use(request: DeviceRequest, pool: DevicePool) -> bool:
-    """Some kinds of device go only to a guest that asks for that kind."""
+    """Say whether a request may take a device from a matching pool."""
+    # Some kinds of device go only to a guest that asks for that kind.
     asked = set().union(*map(_special_kinds, request.specs))
     return request.labels <= pool.labels and _special_kinds(pool.tags) <= asked
 

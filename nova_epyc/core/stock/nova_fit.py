@@ -1,9 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Whether Nova's own NUMA fit would take a flavor without L3 pinning.
+"""A model of Nova's own NUMA fit, for flavors without L3 pinning.
 
-A snapshot is read where Nova is not installed, so this follows Nova's
-arithmetic. The nodes that it picks are Nova's. The CPUs stand in for Nova's,
-to be counted only.
+A snapshot may be read where Nova is not installed, so this follows Nova's
+arithmetic. The nodes that it picks are Nova's. The CPUs only stand in for
+Nova's: their number is right, but not which they are.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ import itertools
 from nova_epyc.core.allocation import matching
 from nova_epyc.core.allocation import state
 from nova_epyc.core.allocation.cells import Affinity
-from nova_epyc.core.allocation.options import WRONG_NODES
+from nova_epyc.core.allocation.refusals import WRONG_NODES
 from nova_epyc.core.allocation.refusals import Code
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor.request import Cell
@@ -31,6 +31,7 @@ def fit(
     request: Request,
     affinity: Affinity | None = None,
 ) -> Assignment | Refusal:
+    """Return the nodes that Nova would give a guest, or why it would not."""
     answer = _fit(host_map, nodes, request, affinity.spare if affinity else {})
     if not (affinity and affinity.required) or isinstance(answer, Refusal):
         return answer
@@ -63,7 +64,7 @@ def _fit(
     # Under this policy Nova takes whole cores alone.
     whole = host_map.host if request.numa.thread_policy == 'require' else None
     usable = [_usable(whole, node) for node in nodes]
-    order = _novas_order(nodes, request, spare, pack=host_map.nova_packs_nodes)
+    order = _node_order(nodes, request, spare, pack=host_map.nova_packs_nodes)
     rows: list[matching.Row] = [
         [
             rank
@@ -97,7 +98,7 @@ def _fit(
     )
 
 
-def _novas_order(
+def _node_order(
     nodes: Sequence[state.NodeState],
     request: Request,
     spare: Mapping[int, int],
@@ -117,9 +118,10 @@ def _novas_order(
 
 
 def _first_permutation(rows: Sequence[matching.Row]) -> list[int] | None:
-    """Nova takes the first that fits: an earlier cell outranks all later."""
+    """Return the first permutation of nodes that fits, as Nova does."""
     if not rows:
         return []
+    # An earlier cell's choice outranks those of all later cells.
     return matching.assign(
         [
             [None if r is None else r * len(row) ** later for r in row]

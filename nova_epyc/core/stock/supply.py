@@ -17,11 +17,11 @@ from nova_epyc.core.topology import hostmap
 
 #: Nova's default ``cpu_allocation_ratio``.
 DEFAULT_CPU_RATIO = 4.0
-_PLENTY = 1 << 30
+_UNLIMITED = 1 << 30
 
 
 class Inventory(NamedTuple):
-    #: Less what is reserved, times the allocation ratio.
+    #: The total less what is reserved, times the allocation ratio.
     capacity: int
     used: int = 0
     #: The most that one guest may take, where it is known.
@@ -35,15 +35,15 @@ class Provider(NamedTuple):
     inventories: Mapping[str, Inventory]
 
     def offers(self, name: str, wanted: Needs) -> bool:
-        """Whether a guest could take this resource class from it."""
+        """Say whether a guest could take a resource class from here."""
         return name in self.inventories and (
             name != needs.ENCRYPTION
             or wanted.encryption in (None, *self.traits)
         )
 
 
-class _Stock(NamedTuple):
-    """One resource class, beside what a guest needs of it."""
+class _Resource(NamedTuple):
+    """What a guest needs of one resource class, and what the host has."""
 
     name: str
     needed: int
@@ -62,9 +62,11 @@ class _Stock(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Supply:
     #: The host's own provider first, then any below it.
+    """The tree of resource providers of one host."""
+
     providers: tuple[Provider, ...] = ()
-    #: Of a host that is only imagined, the traits and the resource classes
-    #: that can be told. It is taken to suit a guest in any other.
+    #: For an imagined host, the traits and resource classes that are known.
+    #: The host is assumed to have any other that a guest needs.
     known: frozenset[str] | None = None
 
     @property
@@ -82,12 +84,12 @@ class Supply:
         return sum(i.capacity - i.used for i in self._inventories(name))
 
     def barrier(self, wanted: Needs) -> Refusal | None:
-        """A reason that no amount of free space would lift."""
-        if lacking := self._told(wanted.required - self._all_traits):
+        """Return why the host's traits bar a guest, if they do."""
+        if lacking := self._known_of(wanted.required - self._all_traits):
             return Refusal(Code.TRAIT, f'needs trait {min(lacking)}')
         if unwanted := wanted.forbidden & self.own_traits:
             return Refusal(Code.TRAIT, f'needs a host without {min(unwanted)}')
-        if (trait := wanted.encryption) and self._told(
+        if (trait := wanted.encryption) and self._known_of(
             frozenset({trait}) - self._all_traits
         ):
             name = trait.removeprefix('HW_CPU_X86_AMD_').replace('_', '-')
@@ -99,34 +101,41 @@ class Supply:
         return None
 
     def shortage(self, wanted: Needs) -> Refusal | None:
-        short = next((s for s in self._stocks(wanted) if not s.guests), None)
+        """Return a refusal for the first resource that is short, if any."""
+        short = next(
+            (s for s in self._resources(wanted) if not s.guests), None
+        )
         if short is None:
             return None
-        said = f'needs {short.needed} {short.name} in Placement; this host'
+        prefix = f'needs {short.needed} {short.name} in Placement; this host'
         if short.too_large:
             return Refusal(
                 Code.RESOURCES,
-                f'{said} gives a guest {short.max_unit} at most',
+                f'{prefix} gives a guest {short.max_unit} at most',
             )
         return Refusal(
             Code.RESOURCES,
-            f'{said} has {short.free} free',
+            f'{prefix} has {short.free} free',
             (short.needed - short.free) / (short.needed + 1),
         )
 
     def room_for(self, wanted: Needs) -> int:
-        """How many such guests the amounts allow."""
-        return min((s.guests for s in self._stocks(wanted)), default=_PLENTY)
+        """Count the guests with these needs that the free amounts allow."""
+        return min(
+            (s.guests for s in self._resources(wanted)), default=_UNLIMITED
+        )
 
     def after(self, wanted: Needs, guests: int = 1) -> 'Supply':
-        """The supply once a guest has arrived or, with -1, has left."""
+        """Return the supply after a guest arrives or, with -1, leaves."""
         changed = [dict(each.inventories) for each in self.providers]
         for name, amount in wanted.amounts:
             # Only totals are read, so the first provider books it all.
-            for provider, books in zip(self.providers, changed, strict=True):
+            for provider, inventories in zip(
+                self.providers, changed, strict=True
+            ):
                 if provider.offers(name, wanted):
-                    used = books[name].used + guests * amount
-                    books[name] = books[name]._replace(used=used)
+                    used = inventories[name].used + guests * amount
+                    inventories[name] = inventories[name]._replace(used=used)
                     break
         return self._with(changed)
 
@@ -138,14 +147,16 @@ class Supply:
             ]
         )
 
-    def _with(self, books: Sequence[Mapping[str, Inventory]]) -> 'Supply':
-        providers = zip(self.providers, books, strict=True)
+    def _with(
+        self, inventories: Sequence[Mapping[str, Inventory]]
+    ) -> 'Supply':
+        providers = zip(self.providers, inventories, strict=True)
         return Supply(
             tuple(Provider(each.traits, own) for each, own in providers),
             self.known,
         )
 
-    def _told(self, names: frozenset[str]) -> frozenset[str]:
+    def _known_of(self, names: frozenset[str]) -> frozenset[str]:
         return names if self.known is None else names & self.known
 
     def _inventories(
@@ -157,21 +168,21 @@ class Supply:
             if p.offers(name, wanted)
         ]
 
-    def _stocks(self, wanted: Needs) -> Iterator[_Stock]:
+    def _resources(self, wanted: Needs) -> Iterator[_Resource]:
         for name, amount in wanted.amounts:
             if self.known is None or name in self.known:
                 found = self._inventories(name, wanted)
                 free = sum([each.capacity - each.used for each in found])
                 most = found[0].max_unit if found else None
-                yield _Stock(name, amount, max(free, 0), most)
+                yield _Resource(name, amount, max(free, 0), most)
 
 
-#: For Nova's services, where Placement has already had its say.
+#: A supply that refuses nothing, for services that have asked Placement.
 UNCOUNTED = Supply(known=frozenset())
 
 
 def of_idle(host_map: hostmap.HostMap, nodes: Sequence[NodeState]) -> Supply:
-    """What an imagined host with no guests would report."""
+    """Return what an imagined host with no guests would report."""
     totals = {
         needs.PCPU: sum(node.dedicated.bit_count() for node in nodes),
         needs.VCPU: int(
@@ -181,7 +192,7 @@ def of_idle(host_map: hostmap.HostMap, nodes: Sequence[NodeState]) -> Supply:
             )
         ),
         needs.MEMORY: sum(node.memory_mib for node in nodes),
-        needs.DISK: _PLENTY,
+        needs.DISK: _UNLIMITED,
     }
     found, host = traits.of_host(host_map), host_map.host
     known = {*totals, traits.DRIVER, traits.L3_PINNING, needs.SMT}

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What Nova's rule for PCI devices can see of a set of nodes.
+"""The counts of PCI devices that Nova's rule for a set of nodes depends on.
 
-``rules`` uses these tallies to ask that rule seldom.
+``allocation.rules`` adds them up, so that it need seldom ask that rule.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,12 +19,12 @@ class Want(NamedTuple):
 
     devices: int
     policy: str
-    #: The pools that fit its spec. Nova counts these to decide whether it may
+    #: The pools that match the spec. Nova counts these to decide whether to
     #: look beyond the guest's nodes.
     matching: frozenset[int]
-    #: Those of them that it may use.
+    #: The matching pools that the request may use.
     usable: frozenset[int]
-    #: Placement has chosen its pools.
+    #: Whether Placement has chosen the request's pools.
     allocated: bool = False
 
 
@@ -33,17 +33,21 @@ def of_devices(
     pools: Sequence[Stock],
     sockets: Mapping[int, int | None],
 ) -> Iterator[Tally]:
-    """:param sockets: By node."""
+    """Yield the resources that decide whether nodes suit some requests.
+
+    :param sockets: The socket of each node.
+    """
     for want in dict.fromkeys(wants):
         yield from _of_one(want, wants, pools, sockets)
 
 
 def any_of(nodes: Iterable[int | None], *, needed: bool) -> Tally:
+    """Return a resource that a guest has if it has any of these nodes."""
     return Tally({n: 1 for n in nodes if n is not None}, int(needed), 1)
 
 
 def by_node(pools: Iterable[Stock]) -> dict[int, int]:
-    """The free devices of each node that has any."""
+    """Count the free devices of each node that has any."""
     counts: dict[int, int] = {}
     for node, free in pools:
         if free and node is not None:
@@ -64,17 +68,17 @@ def _of_one(
         yield any_of((), needed=True)
         return
 
-    supply = by_node(usable)
+    usable_by_node = by_node(usable)
     needed = _needed(want, wants, [want.policy])
     least = needed if want.policy == 'required' else 0
     if want.policy == 'legacy':
         # Only the devices that report no node may come from elsewhere.
-        nowhere = in_all - sum(supply.values())
+        nowhere = in_all - sum(usable_by_node.values())
         needed = _needed(want, wants, ['legacy', 'required'])
         least = max(needed - nowhere, 0)
     elif want.policy == 'socket':
-        yield from _of_sockets(sockets, supply, needed)
-    yield Tally(supply, least, needed)
+        yield from _of_sockets(sockets, usable_by_node, needed)
+    yield Tally(usable_by_node, least, needed)
 
     if not _only_totals_matter(want, wants):
         for node in {node for node, _ in matching}:
@@ -84,18 +88,22 @@ def _of_one(
 
 
 def _of_sockets(
-    sockets: Mapping[int, int | None], supply: Mapping[int, int], needed: int
+    sockets: Mapping[int, int | None],
+    usable_by_node: Mapping[int, int],
+    needed: int,
 ) -> Iterator[Tally]:
     nodes_of: dict[int | None, list[int]] = {}
     for node, socket in sockets.items():
         nodes_of.setdefault(socket, []).append(node)
     for nodes in nodes_of.values():
-        elsewhere = sum(n for at, n in supply.items() if at not in nodes)
+        elsewhere = sum(
+            n for at, n in usable_by_node.items() if at not in nodes
+        )
         yield any_of(nodes, needed=elsewhere < needed)
 
 
 def _needed(want: Want, wants: Sequence[Want], policies: Sequence[str]) -> int:
-    """The devices that these policies must get from one request's pools."""
+    """Count the devices that these policies need from a request's pools."""
     if want.allocated:
         return want.devices
     return sum(
@@ -108,7 +116,7 @@ def _needed(want: Want, wants: Sequence[Want], policies: Sequence[str]) -> int:
 
 
 def _only_totals_matter(want: Want, wants: Sequence[Want]) -> bool:
-    """Whether Nova's answer is the same whichever nodes have the devices.
+    """Say whether Nova's answer depends only on the number of devices.
 
     Nova serves requests in turn, each from the first pools that will do. Where
     unlike requests share pools, what is left depends on the order of those.

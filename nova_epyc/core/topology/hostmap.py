@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """The host map: what a compute node tells the scheduler, in ``stats``.
 
-It is static. Usage is in Nova's own NUMA topology. The stored form is
-``{"version": 1, "data": ...}``; the manual's architecture page describes it.
+The map is static. Usage is in Nova's own NUMA topology. The manual's
+architecture page describes the stored form, ``{"version": 1, "data": ...}``.
 Identical hosts write identical text, so one decoded map serves them all.
 """
 
@@ -35,7 +35,7 @@ class Feature(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True)
 class HostMap:
-    #: None where libvirt's account of the host could not be read.
+    #: The host's topology, or None if libvirt's could not be read.
     host: model.Host | None
     #: Whether ``[compute] cpu_dedicated_set`` is set.
     dedicated: bool = True
@@ -47,7 +47,7 @@ class HostMap:
     machine_type: str = 'pc'
     #: The names that ``hw:epyc_cpu_model`` may take, or None if unknown.
     cpu_models: tuple[str, ...] | None = None
-    #: Those that the host's release of nova-epyc has.
+    #: The features that the host's release of nova-epyc has.
     features: frozenset[str] = frozenset(Feature)
     #: ``[compute] packing_host_numa_cells_allocation_strategy``.
     pack_nodes: bool = False

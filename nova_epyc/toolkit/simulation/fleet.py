@@ -2,26 +2,32 @@
 """The hosts of a simulation, made from parts or taken from a snapshot."""
 
 import collections
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 import dataclasses
 import functools
+import itertools
+import operator
+from typing import Generic, TypeVar
 
 from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor import needs
+from nova_epyc.core.flavor.request import Request
+from nova_epyc.core.stock import weighers
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
 from nova_epyc.core.topology import model
 from nova_epyc.core.topology.cpuset import Mask
 from nova_epyc.toolkit.cloud import admission
 from nova_epyc.toolkit.cloud import estate
-from nova_epyc.toolkit.simulation import spreading
 
 MOST_HOSTS = 10_000
 
+T = TypeVar('T')
+
 
 def idle_host(ledger: Ledger) -> estate.Compute:
-    """An imagined host, as Nova and Placement would have it."""
+    """Make an imagined host, as Nova and Placement would have it."""
     text = hostmap.encode(ledger.host_map)
     return estate.Compute('', tuple(ledger.nodes), text, ledger.supply)
 
@@ -29,7 +35,7 @@ def idle_host(ledger: Ledger) -> estate.Compute:
 def copies(
     models: Sequence[estate.Compute], count: int
 ) -> list[estate.Compute]:
-    """So many hosts, of each kind in turn."""
+    """Make ``count`` hosts, taking each of the models in turn."""
     return [
         dataclasses.replace(models[n % len(models)], name=f'host{n}')
         for n in range(count)
@@ -37,17 +43,17 @@ def copies(
 
 
 def of_groups(groups: Iterable[tuple[int, Ledger]]) -> list[estate.Compute]:
-    """So many hosts of one kind, then so many of the next."""
+    """Make the hosts of (count, idle ledger) groups, group by group."""
     hosts = [
         host for count, empty in groups for host in [idle_host(empty)] * count
     ]
     return copies(hosts, len(hosts))
 
 
-def misfit(
+def nearest_refusal(
     idle: Iterable[estate.Compute], flavor: estate.Flavor
 ) -> Refusal | None:
-    """The nearest miss, if none of some idle hosts would take a flavor."""
+    """Return the nearest miss, if no idle host would take a flavor."""
     ask = admission.Ask(flavor, flavor.request())
     refusals = []
     for host in idle:
@@ -59,7 +65,7 @@ def misfit(
 
 
 def kinds(hosts: Iterable[estate.Compute]) -> list[tuple[estate.Compute, int]]:
-    """An idle host of each kind, and how many there are of it."""
+    """Return an idle host of each kind, and the number of that kind."""
     alike = collections.defaultdict(list)
     for host in map(emptied, hosts):
         traits = host.supply.own_traits
@@ -70,13 +76,13 @@ def kinds(hosts: Iterable[estate.Compute]) -> list[tuple[estate.Compute, int]]:
 
 
 def usable(host: estate.Compute) -> bool:
-    """Whether a host takes guests, and its L3 domains are known."""
+    """Say whether a host takes guests, and its L3 domains are known."""
     known = host.host_map.host
     return bool(known and known.l3_domains) and not host.unavailable
 
 
 def emptied(host: estate.Compute) -> estate.Compute:
-    """The same host with no guests."""
+    """Return a copy of a host with no guests."""
     nodes = tuple(node.emptied() for node in host.nodes)
     return dataclasses.replace(
         host,
@@ -88,7 +94,7 @@ def emptied(host: estate.Compute) -> estate.Compute:
 
 
 def packing_unmarked(host: estate.Compute) -> estate.Compute:
-    """The same host with ``[epyc] pack_unmarked_guests`` on."""
+    """Return a copy of a host with ``[epyc] pack_unmarked_guests`` on."""
     changed = dataclasses.replace(host.host_map, pack_unmarked=True)
     return dataclasses.replace(host, map_text=hostmap.encode(changed))
 
@@ -106,18 +112,18 @@ def dedicated_cpus(hosts: Iterable[estate.Compute]) -> int:
 
 
 def shared_vcpus(hosts: Iterable[estate.Compute]) -> int:
-    """How many floating vCPUs Placement would let them hold."""
+    """Count the floating vCPUs that Placement would allow on some hosts."""
     return sum(host.supply.capacity(needs.VCPU) for host in hosts)
 
 
 def taken_vcpus(hosts: Sequence[estate.Compute]) -> int:
-    """How many of those their guests hold."""
+    """Count the floating vCPUs of the guests on some hosts."""
     free = sum(host.supply.free(needs.VCPU) for host in hosts)
     return shared_vcpus(hosts) - free
 
 
 def taken_cpus(hosts: Iterable[estate.Compute]) -> int:
-    """Those that are pinned or fenced."""
+    """Count the pinned and fenced CPUs of some hosts."""
     return sum(
         (node.dedicated & ~node.free).bit_count()
         for host in hosts
@@ -133,20 +139,26 @@ class SimulatedHost:
         self.origin = origin
         self.topology: model.Host = origin.host_map.host
         self.ledger = origin.ledger
-        self._weighed = self.ledger, spreading.spare(self.ledger)
+        self._weighed = (
+            self.ledger,
+            weighers.free_resources(self.ledger.supply),
+        )
 
     @property
-    def spare(self) -> spreading.Spare:
+    def free_resources(self) -> weighers.FreeResources:
         if self._weighed[0] is not self.ledger:
-            self._weighed = self.ledger, spreading.spare(self.ledger)
+            self._weighed = (
+                self.ledger,
+                weighers.free_resources(self.ledger.supply),
+            )
         return self._weighed[1]
 
     @functools.cached_property
     def listed_cores(self) -> Mapping[int, Sequence[Mask]]:
         """Each node's cores, in the order that Nova takes them.
 
-        Its libvirt driver lists them in the order of a set of tuples, which
-        has nothing to do with the CPUs' own.
+        Nova's libvirt driver lists them in the order of a set of tuples, which
+        has nothing to do with the CPUs' numbers.
         """
         listed = {}
         for node in self.topology.nodes:
@@ -159,10 +171,42 @@ class SimulatedHost:
         return listed
 
     def not_offered(self, ask: admission.Ask) -> Refusal | None:
-        """Why Placement or the host's aggregates would not offer it."""
+        """Return why Placement or aggregates would skip this host, if so."""
         supply, wanted = self.ledger.supply, ask.request.needs
         return (
             admission.closed(self.origin, ask.flavor)
             or supply.barrier(wanted)
             or supply.shortage(wanted)
         )
+
+
+class AnswerCache(Generic[T]):
+    """Asks a host about a flavor again only when its ledger has changed.
+
+    :param question: Its answer must depend on nothing else that changes.
+    """
+
+    def __init__(
+        self,
+        hosts: Sequence[SimulatedHost],
+        question: Callable[[SimulatedHost, admission.Ask], T],
+    ) -> None:
+        self._hosts, self._question = hosts, question
+        self._kept: dict[
+            tuple[str, Request], tuple[list[Ledger], list[T]]
+        ] = {}
+
+    def get(self, ask: admission.Ask) -> Sequence[T]:
+        """Return each host's answer now, in the order of the hosts."""
+        # Aggregates bar a flavor by its name.
+        key = ask.flavor.name, ask.request
+        ledgers = [host.ledger for host in self._hosts]
+        if kept := self._kept.get(key):
+            asked, answers = kept
+            changed = map(operator.is_not, asked, ledgers)
+            for n in itertools.compress(itertools.count(), changed):
+                answers[n] = self._question(self._hosts[n], ask)
+        else:
+            answers = [self._question(host, ask) for host in self._hosts]
+        self._kept[key] = ledgers, answers
+        return answers

@@ -15,17 +15,19 @@ _LEVEL = vocabulary.L3_PINNING.name
 
 
 class GuestDefaults:
-    """Completes flavors, and counts the guests that needed each guess."""
+    """Completes flavors, and counts the guests that needed each guess.
+
+    :param properties: The operator's extra specs, for keys that guests lack.
+    """
 
     def __init__(
         self,
         properties: Mapping[str, str] | None = None,
         mib_per_vcpu: int = MIB_PER_VCPU,
     ) -> None:
-        """:param properties: The operator's, for the keys that guests lack."""
         self._properties = dict(properties or {})
         self._mib_per_vcpu = mib_per_vcpu
-        self._made = collections.Counter[str]()
+        self._assumed = collections.Counter[str]()
 
     def flavor(
         self,
@@ -37,27 +39,31 @@ class GuestDefaults:
         real_policy: bool = False,
         real_level: bool = False,
     ) -> estate.Flavor:
-        """
-        :param real_policy: Whether a guest with no CPU policy is truly shared.
-        :param real_level: Whether it truly lacks ``hw:l3_pinning``, if so.
+        """Make one guest's flavor, filling in what is not given.
+
+        :param real_policy: Whether a missing CPU policy really means shared.
+        :param real_level: Whether a missing ``hw:l3_pinning`` is really unset.
         """
         if memory_mib is None:
             memory_mib = vcpus * self._mib_per_vcpu
-            self._made[f'{self._mib_per_vcpu} MiB for each vCPU'] += 1
+            self._assumed[f'{self._mib_per_vcpu} MiB for each vCPU'] += 1
         own = dict(specs or {})
         pinned = _pinned(own)
         unstated = _LEVEL not in own and CPU_POLICY not in self._properties
         if pinned is None and real_policy and unstated:
-            self._made[f'shared CPUs, as there is no {CPU_POLICY}'] += 1
+            self._assumed[f'shared CPUs, as there is no {CPU_POLICY}'] += 1
         elif pinned is not False:
             own = self._completed(own, real_level)
         return estate.Flavor(name, vcpus, memory_mib, own)
 
-    def said(self, noun: str) -> list[str]:
-        """:param noun: What each call of ``flavor`` was for."""
+    def assumptions(self, noun: str) -> list[str]:
+        """Describe each guess, with how often it was made.
+
+        :param noun: What each call of ``flavor`` was for.
+        """
         return [
             f'{what} ({words.count(count, noun)})'
-            for what, count in self._made.items()
+            for what, count in self._assumed.items()
         ]
 
     def _completed(
@@ -68,12 +74,14 @@ class GuestDefaults:
             specs[CPU_POLICY] = 'dedicated'
         if _pinned(specs) and not real_level:
             specs.setdefault(_LEVEL, 'auto')
-        self._made.update(f'{k}={v}' for k, v in specs.items() if k not in own)
+        self._assumed.update(
+            f'{k}={v}' for k, v in specs.items() if k not in own
+        )
         return specs
 
 
 def _pinned(specs: Mapping[str, str]) -> bool | None:
-    """Whether some extra specs pin CPUs, or None if they do not say."""
+    """Say whether extra specs pin CPUs, or return None if they don't say."""
     amounts, _ = needs.stated(specs)
     if CPU_POLICY in specs:
         return specs[CPU_POLICY] != 'shared'

@@ -36,7 +36,7 @@ _COUNT = re.compile(r'([0-9]{1,9})(?:[.,]0{1,2})?')
 Row = Mapping[str, str]
 
 
-#: The flavor of a name, if the cloud has one.
+#: Returns the cloud's flavor of a name, if it has one.
 Named = Callable[[str], estate.Flavor | None]
 
 
@@ -45,7 +45,7 @@ def read(
     assumed: guest_defaults.GuestDefaults,
     named: Named = lambda _: None,
 ) -> list[traces.Event]:
-    """The events in order of time. At one time, departures come first.
+    """Return a CSV file's events in order of time, departures first.
 
     :raises InputError: naming the line at fault.
     """
@@ -82,7 +82,7 @@ def read(
 def _rows(
     lines: Sequence[str], above: int, delimiter: str, names: list[str]
 ) -> Iterator[tuple[int, Row]]:
-    """Each row's line number, and its cells that are not empty."""
+    """Yield each row's line number, and its cells that are not empty."""
     reader = csv.reader(
         lines[above + 1 :], delimiter=delimiter, skipinitialspace=True
     )
@@ -120,7 +120,7 @@ def _is_prompt(line: str) -> bool:
 
 
 def _header(lines: Sequence[str]) -> tuple[int, str, list[str]]:
-    """How many lines are above the header, its delimiter and its names."""
+    """Return the header's line index, its delimiter and its column names."""
     for (above, line), delimiter in itertools.product(
         enumerate(lines[:_LINES_ABOVE_HEADER]), _DELIMITERS
     ):

@@ -19,13 +19,12 @@ from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import model
 from nova_epyc.core.topology.cpuset import Mask
 from nova_epyc.toolkit.cloud import admission
-from nova_epyc.toolkit.simulation import answers
 from nova_epyc.toolkit.simulation import fleet
 from nova_epyc.toolkit.simulation import replay
 
 
 def take(host: model.Host, free: Mask, need: int) -> list[int] | None:
-    """So many of a host's free CPUs, or None if it has too few."""
+    """Choose ``need`` of a host's free CPUs, or return None if too few."""
     if free.bit_count() < need:
         return None
     whole = 0
@@ -54,10 +53,10 @@ def take(host: model.Host, free: Mask, need: int) -> list[int] | None:
 class Kubelet:
     def __init__(self, hosts: Sequence[fleet.SimulatedHost]) -> None:
         self._hosts = hosts
-        self._loads = answers.Answers(hosts, _allocated_if_passed)
+        self._loads = fleet.AnswerCache(hosts, _allocated_if_passed)
 
-    def choose(self, ask: admission.Ask) -> replay.Booking | None:
-        loads = self._loads.to(ask)
+    def choose(self, ask: admission.Ask) -> replay.Choice | None:
+        loads = self._loads.get(ask)
         if (least := min(loads)) == math.inf:
             return None
         host = self._hosts[loads.index(least)]
@@ -99,7 +98,7 @@ def _allocated_if_passed(
 
 
 def _has_pages(host: fleet.SimulatedHost, ask: admission.Ask) -> bool:
-    """Whether the host as a whole has the pages that a flavor names."""
+    """Say whether the host as a whole has the pages that a flavor names."""
     return all(
         sum(
             pool.free * pool.size_kib
@@ -115,9 +114,10 @@ def _has_pages(host: fleet.SimulatedHost, ask: admission.Ask) -> bool:
 def _assignment(
     host: fleet.SimulatedHost, ask: admission.Ask, cpus: list[int]
 ) -> Assignment:
-    """Book the memory on the first node, since only totals are read."""
+    """Make the assignment of a guest that gets these CPUs."""
     if not ask.request.cells:
         return Assignment(needs=ask.request.needs)
+    # All memory is booked on the first node, since only totals are read.
     node, left = host.ledger.nodes[0], iter(cpus)
     cells = []
     for cell in ask.request.cells:

@@ -34,7 +34,7 @@ _PACKING = 'packing_host_numa_cells_allocation_strategy'
 
 
 def request_spec(flavor: estate.Flavor) -> Any:
-    """A guest's ``RequestSpec`` as the API makes it, with a plain image."""
+    """Make a flavor's ``RequestSpec`` as the API does, with a plain image."""
     nova_flavor = objects.Flavor(
         id=1,
         flavorid=flavor.id or flavor.name,
@@ -74,7 +74,7 @@ def request_spec(flavor: estate.Flavor) -> Any:
 
 
 class HostView:
-    """A host's ``HostState``, kept in step with it."""
+    """Keeps a Nova ``HostState`` in step with a simulated host."""
 
     def __init__(self, host: fleet.SimulatedHost) -> None:
         self.host = host
@@ -90,7 +90,7 @@ class HostView:
         made.vcpus_total = sum(n.shared_cpus for n in host.ledger.nodes)
 
     def state(self) -> Any:
-        """As the scheduler would have it at the start of a request."""
+        """Return the ``HostState`` that a new request would find."""
         if self._ledger is not self.host.ledger:
             self._update()
         self._state.allocation_candidates = [{'mappings': {}}]
@@ -119,7 +119,7 @@ class HostView:
 
 
 class NovasFit:
-    """Nova's own ``numa_fit_instance_to_host``."""
+    """Calls Nova's own ``numa_fit_instance_to_host`` on simulated hosts."""
 
     def __init__(self) -> None:
         self._view = functools.cache(HostView)

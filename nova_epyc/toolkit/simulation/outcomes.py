@@ -14,7 +14,7 @@ from nova_epyc.toolkit.cloud import admission
 @dataclasses.dataclass
 class RequestCounts:
     requests: int = 0
-    #: Pinned in the fewest L3 domains that its host's hardware allows.
+    #: The requests pinned in the fewest L3 domains that their host allows.
     aligned: int = 0
     refused: int = 0
 
@@ -25,7 +25,7 @@ class RequestCounts:
 
 
 class Use(NamedTuple):
-    """The CPUs of a whole fleet.
+    """The CPUs in use in a whole fleet.
 
     Guests that a snapshot already had count as pinned, fences and all.
     """
@@ -47,12 +47,12 @@ class Use(NamedTuple):
 
 class Reason(NamedTuple):
     flavor: str
-    #: A refusal code. That of Placement also names the resource class.
+    #: A refusal code, with the resource class if Placement refused.
     cause: str
 
 
 class Outcome:
-    """Of one replay or more."""
+    """The counts of requests and refusals of one or more replays."""
 
     def __init__(self) -> None:
         #: By the name of a flavor: the requests that pin CPUs, and the rest.
@@ -79,14 +79,14 @@ class Outcome:
         self.examples.setdefault(reason, message)
 
     def total(self, names: Iterable[str] | None = None) -> RequestCounts:
-        """The pinned requests of the named flavors, or of all."""
+        """Sum the pinned requests of the named flavors, or of all."""
         return RequestCounts.sum(self.pinned[n] for n in names or self.pinned)
 
     def shared_total(self) -> RequestCounts:
         return RequestCounts.sum(self.shared.values())
 
     def mean_use(self) -> Use:
-        """Over the counted requests, as each left the fleet."""
+        """Average the fleet's use after each counted request."""
         columns = zip(*self._uses, strict=True)
         return Use(*(sum(each) / len(each) for each in columns))
 

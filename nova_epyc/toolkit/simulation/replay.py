@@ -14,40 +14,43 @@ from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.core.stock.supply import Supply
 from nova_epyc.toolkit.cloud import admission
 from nova_epyc.toolkit.cloud import estate
-from nova_epyc.toolkit.simulation import answers
 from nova_epyc.toolkit.simulation import fleet
 from nova_epyc.toolkit.simulation import outcomes
 from nova_epyc.toolkit.simulation import traces
 
-Booking = tuple[fleet.SimulatedHost, Assignment]
+Choice = tuple[fleet.SimulatedHost, Assignment]
 
 
 class Policy(Protocol):
-    def choose(self, ask: admission.Ask) -> Booking | None:
-        """A guest's host and pins, or None to refuse it."""
+    def choose(self, ask: admission.Ask) -> Choice | None:
+        """Return a guest's host and pins, or None to refuse the guest."""
 
     def why_not(
         self, host: fleet.SimulatedHost, ask: admission.Ask
     ) -> Refusal:
-        """What one host lacks for a guest that was just refused."""
+        """Return what one host lacks for a guest that was just refused."""
 
 
 MakePolicy = Callable[[Sequence[fleet.SimulatedHost]], Policy]
 
 
 class Replay:
+    """Plays events on some hosts through one policy.
+
+    :param outcome: The outcome of an earlier replay, to add to.
+    """
+
     def __init__(
         self,
         hosts: Sequence[estate.Compute],
         policy: MakePolicy,
         outcome: outcomes.Outcome | None = None,
     ) -> None:
-        """:param outcome: An earlier one, to add to."""
         self.hosts = [fleet.SimulatedHost(host) for host in hosts]
         self.outcome = outcome or outcomes.Outcome()
-        self.guests: dict[int, Booking] = {}
+        self.guests: dict[int, Choice] = {}
         self._policy = policy(self.hosts)
-        self._refusals = answers.Answers(self.hosts, self._policy.why_not)
+        self._refusals = fleet.AnswerCache(self.hosts, self._policy.why_not)
         self._ask = functools.cache(
             lambda flavor: admission.Ask(flavor, flavor.request())
         )
@@ -68,16 +71,16 @@ class Replay:
 
     def _arrive(self, event: traces.Arrival) -> None:
         ask = self._ask(event.flavor)
-        booking = self._policy.choose(ask)
-        if booking:
-            host, assignment = self.guests[event.guest] = booking
+        choice = self._policy.choose(ask)
+        if choice:
+            host, assignment = self.guests[event.guest] = choice
             assert not assignment.owned & ~host.ledger.free, 'guests overlap'
             host.ledger = host.ledger.take(assignment)
             self._use = self._use.after(assignment, 1)
         if not event.counted:
             return
-        if booking:
-            self.outcome.placed(ask, self._use, self._aligned(ask, *booking))
+        if choice:
+            self.outcome.placed(ask, self._use, self._aligned(ask, *choice))
         else:
             self.outcome.refused(ask, self._use, *self._nearest_miss(ask))
 
@@ -92,9 +95,9 @@ class Replay:
         return 0 < assignment.span(host.topology) <= fewest
 
     def _nearest_miss(self, ask: admission.Ask) -> tuple[str, str]:
-        """The cause on the host that came closest, and its message."""
+        """Return the cause and message of the host that came closest."""
         refusal, host = min(
-            zip(self._refusals.to(ask), self.hosts, strict=True),
+            zip(self._refusals.get(ask), self.hosts, strict=True),
             key=lambda each: each[0].shortfall,
         )
         cause = str(refusal.code)

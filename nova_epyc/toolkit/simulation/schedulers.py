@@ -10,12 +10,11 @@ from nova_epyc.core.allocation.refusals import Code
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.core.stock import nova_fit
+from nova_epyc.core.stock import weighers
 from nova_epyc.toolkit.cloud import admission
-from nova_epyc.toolkit.simulation import answers
 from nova_epyc.toolkit.simulation import fleet
 from nova_epyc.toolkit.simulation import kubelet
 from nova_epyc.toolkit.simulation import replay
-from nova_epyc.toolkit.simulation import spreading
 from nova_epyc.toolkit.simulation import stock_fit
 
 _NOVA_REFUSES = Refusal(
@@ -28,17 +27,17 @@ class StockNova:
 
     def __init__(self, hosts: Sequence[fleet.SimulatedHost]) -> None:
         self._hosts = hosts
-        self._filtered = answers.Answers(hosts, self._spare_if_passed)
+        self._filtered = fleet.AnswerCache(hosts, self._free_if_passed)
         self._fit = stock_fit.StockFit()
 
-    def choose(self, ask: admission.Ask) -> replay.Booking | None:
-        filtered = self._filtered.to(ask)
+    def choose(self, ask: admission.Ask) -> replay.Choice | None:
+        filtered = self._filtered.get(ask)
         hosts = list(itertools.compress(self._hosts, filtered))
-        spares = list(filter(None, filtered))
-        weights = spreading.weights(spares, spares) if spares else []
+        free = list(filter(None, filtered))
+        weights = weighers.weights(free, free) if free else []
         while weights:
             best = weights.index(max(weights))
-            if assignment := self._fit.of(hosts[best], ask):
+            if assignment := self._fit.fit(hosts[best], ask):
                 return hosts[best], assignment
             del hosts[best], weights[best]
         return None
@@ -53,41 +52,42 @@ class StockNova:
         )
         return answer if isinstance(answer, Refusal) else _NOVA_REFUSES
 
-    def _spare_if_passed(
+    def _free_if_passed(
         self, host: fleet.SimulatedHost, ask: admission.Ask
-    ) -> spreading.Spare | None:
+    ) -> weighers.FreeResources | None:
         if stock_fit.passes(host, ask.request) and not host.not_offered(ask):
-            return host.spare
+            return host.free_resources
         return None
 
 
-class _Bid(NamedTuple):
+class _Candidate(NamedTuple):
     score: scoring.Score
-    spare: spreading.Spare
+    free: weighers.FreeResources
     host: fleet.SimulatedHost
     assignment: Assignment
 
 
 class Epyc(StockNova):
-    """The same with our filter, our weigher and our claim."""
+    """Nova with the filter, the weigher and the claim of nova-epyc."""
 
     def __init__(self, hosts: Sequence[fleet.SimulatedHost]) -> None:
         super().__init__(hosts)
-        self._bids = answers.Answers(hosts, _bid)
+        self._candidates = fleet.AnswerCache(hosts, _candidate)
 
-    def choose(self, ask: admission.Ask) -> replay.Booking | None:
+    def choose(self, ask: admission.Ask) -> replay.Choice | None:
         if not ask.request.spec.pins_l3:
             return self._choose_plain(ask)
-        bids = list(filter(None, self._bids.to(ask)))
-        if not bids:
+        candidates = list(filter(None, self._candidates.get(ask)))
+        if not candidates:
             return None
         # At its default multiplier, EpycWeigher leaves Nova's only the ties.
-        least = min([bid.score for bid in bids])
-        tied = [bid for bid in bids if bid.score == least]
+        least = min([each.score for each in candidates])
+        tied = [each for each in candidates if each.score == least]
         best = tied[0]
         if len(tied) > 1:
-            weights = spreading.weights(
-                [bid.spare for bid in tied], [bid.spare for bid in bids]
+            weights = weighers.weights(
+                [each.free for each in tied],
+                [each.free for each in candidates],
             )
             best = tied[weights.index(max(weights))]
         return best.host, best.assignment
@@ -98,22 +98,24 @@ class Epyc(StockNova):
         answer = admission.admit(host.origin, ask, host.ledger)
         return answer if isinstance(answer, Refusal) else _NOVA_REFUSES
 
-    def _choose_plain(self, ask: admission.Ask) -> replay.Booking | None:
-        if not (booking := super().choose(ask)):
+    def _choose_plain(self, ask: admission.Ask) -> replay.Choice | None:
+        if not (choice := super().choose(ask)):
             return None
-        host, novas = booking
+        host, novas = choice
         policy = ask.request.numa.thread_policy
         return host, host.ledger.repacked(novas, policy)
 
-    def _spare_if_passed(
+    def _free_if_passed(
         self, host: fleet.SimulatedHost, ask: admission.Ask
-    ) -> spreading.Spare | None:
+    ) -> weighers.FreeResources | None:
         if host.ledger.allocator.check(ask.request):
             return None
-        return super()._spare_if_passed(host, ask)
+        return super()._free_if_passed(host, ask)
 
 
-def _bid(host: fleet.SimulatedHost, ask: admission.Ask) -> _Bid | None:
+def _candidate(
+    host: fleet.SimulatedHost, ask: admission.Ask
+) -> _Candidate | None:
     # Most hosts of a busy fleet are full, and wording a refusal takes time.
     if host.ledger.free.bit_count() < ask.request.pinned_vcpus:
         return None
@@ -121,7 +123,7 @@ def _bid(host: fleet.SimulatedHost, ask: admission.Ask) -> _Bid | None:
     if isinstance(answer, Refusal):
         return None
     score = host.ledger.score(ask.request, answer)
-    return _Bid(score, host.spare, host, answer)
+    return _Candidate(score, host.free_resources, host, answer)
 
 
 POLICIES: dict[str, replay.MakePolicy] = {

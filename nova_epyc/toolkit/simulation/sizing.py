@@ -51,11 +51,11 @@ class Sizer:
         )
 
     def fewest(self, policy: replay.MakePolicy) -> SizedFleet | None:
-        """A fleet that meets the share, where one host fewer does not.
+        """Find a fleet that meets the share, where one host fewer does not.
 
-        None if no number of hosts does.
+        Returns None if no number of hosts meets it.
         """
-        if self._hopeless(policy):
+        if self._never_enough(policy):
             return None
         too_few, enough = max(len(self._kept) - 1, 0), self._given
         while not (best := self._try(enough, policy)):
@@ -70,8 +70,8 @@ class Sizer:
                 too_few = middle
         return best
 
-    def _hopeless(self, policy: replay.MakePolicy) -> bool:
-        """Whether too many requests would fit on no idle host either."""
+    def _never_enough(self, policy: replay.MakePolicy) -> bool:
+        """Say whether too many requests would fit on no idle host."""
         idle = policy([fleet.SimulatedHost(host) for host, _ in self._kinds])
         return self._exceeded(
             collections.Counter(

@@ -1,9 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The pins that stock Nova gives a guest on one host.
+"""The pins that stock Nova gives a guest on one simulated host.
 
-Nova's own fit takes milliseconds, which a large fleet cannot afford for every
-guest. So the commonest guest, with one pinned cell and no thread keys, is
-worked out here, and tests hold that to Nova. Any other goes to Nova's code.
+Nova's own fit takes milliseconds, and Nova may not be installed. So a *simple*
+guest, with one pinned cell and no thread keys, gets its node from our model
+and its CPUs here. Tests hold both to Nova. Any other goes to Nova's code.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,6 @@ import warnings
 from nova_epyc import errors
 from nova_epyc.core.allocation.state import NodeState
 from nova_epyc.core.flavor.request import Request
-from nova_epyc.core.guest.assignment import AssignedCell
 from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.core.stock import nova_fit
 from nova_epyc.core.topology import cpuset
@@ -29,27 +28,38 @@ if TYPE_CHECKING:
 
 
 def passes(host: fleet.SimulatedHost, request: Request) -> bool:
-    """Whether ``NUMATopologyFilter`` would pass a host."""
-    if _is_common(request):
+    """Say whether ``NUMATopologyFilter`` would pass a host."""
+    if _is_simple(request):
         return any(_holds(node, request) for node in host.ledger.nodes)
     answer = nova_fit.fit(host.ledger.host_map, host.ledger.nodes, request)
     return isinstance(answer, Assignment)
 
 
 class StockFit:
-    def of(
+    def fit(
         self, host: fleet.SimulatedHost, ask: admission.Ask
     ) -> Assignment | None:
         request = ask.request
         if not request.cells:
             return Assignment(needs=request.needs)
-        if _is_common(request):
-            return _common_fit(host, request)
-        found = self._novas.fit(host, ask.flavor)
-        return found and dataclasses.replace(found, needs=request.needs)
+        if not _is_simple(request):
+            found = self._nova.fit(host, ask.flavor)
+            return found and dataclasses.replace(found, needs=request.needs)
+        ledger = host.ledger
+        answer = nova_fit.fit(ledger.host_map, ledger.nodes, request)
+        if not isinstance(answer, Assignment):
+            return None
+        # The model gives Nova's node, but only stand-ins for Nova's CPUs.
+        [cell] = answer.cells
+        cpus = _choose_cpus(
+            host.listed_cores[cell.node], ledger.free, request.vcpus
+        )
+        pins = dict(enumerate(cpus[: request.vcpus]))
+        cell = dataclasses.replace(cell, pins=pins)
+        return dataclasses.replace(answer, cells=(cell,))
 
     @functools.cached_property
-    def _novas(self) -> 'nova_view.NovasFit':
+    def _nova(self) -> 'nova_view.NovasFit':
         if not importlib.util.find_spec('nova'):
             raise errors.InputError(
                 "these flavors need Nova's own NUMA fit: run this where Nova "
@@ -61,7 +71,7 @@ class StockFit:
         return nova_view.NovasFit()
 
 
-def _is_common(request: Request) -> bool:
+def _is_simple(request: Request) -> bool:
     numa = request.numa
     return (
         len(numa.cells) == 1
@@ -77,31 +87,8 @@ def _holds(node: NodeState, request: Request) -> bool:
     )
 
 
-def _common_fit(
-    host: fleet.SimulatedHost, request: Request
-) -> Assignment | None:
-    pack = host.ledger.host_map.nova_packs_nodes
-    node = min(
-        (node for node in host.ledger.nodes if _holds(node, request)),
-        key=lambda node: node.nova_order(pack=pack),
-        default=None,
-    )
-    if node is None:
-        return None
-    [cell] = request.cells
-    cpus = _cpus(host.listed_cores[node.id], node.free, request.vcpus)
-    assigned = AssignedCell(
-        node.id,
-        cell.vcpus,
-        cell.memory_mib,
-        dict(zip(range(request.vcpus), cpus, strict=False)),
-        page_size=node.page_size_for(cell) if cell.page_size else None,
-    )
-    return Assignment((assigned,), request.needs)
-
-
-def _cpus(cores: Sequence[Mask], free: Mask, count: int) -> list[int]:
-    """As many threads of each core as still leaves enough cores."""
+def _choose_cpus(cores: Sequence[Mask], free: Mask, count: int) -> list[int]:
+    """Take as many threads of each core as still leaves enough cores."""
     left = [core & free for core in cores if core & free]
     for threads in range(max(map(int.bit_count, left)), 0, -1):
         usable = [core for core in left if core.bit_count() >= threads]

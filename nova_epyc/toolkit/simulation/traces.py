@@ -14,12 +14,12 @@ from nova_epyc.toolkit.simulation import fleet
 class Arrival(NamedTuple):
     guest: int
     flavor: estate.Flavor
-    #: False while the cloud warms up.
+    #: Whether the arrival is counted. None is while the cloud warms up.
     counted: bool = True
 
 
 class Departure(NamedTuple):
-    """That of a guest that was refused changes nothing."""
+    """A guest leaves. If it was refused, nothing changes."""
 
     guest: int
 
@@ -54,19 +54,19 @@ def generate(
     pinned, shared = _Demand(cpus), _Demand(shared_vcpus)
     sizes = {flavor: _size(flavor, pinned, shared) for flavor in flavors}
 
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     guest = 0
     warm = None
     while requests:
-        (flavor,) = chance.choices(flavors, weights)
+        (flavor,) = rng.choices(flavors, weights)
         demand, size = sizes[flavor]
         demand.vcpus += size
         while demand.vcpus > demand.limit:
             demand.filled = True
-            position = chance.randrange(len(demand.guests))
-            leaver, freed = demand.guests.pop(position)
+            position = rng.randrange(len(demand.guests))
+            leaving, freed = demand.guests.pop(position)
             demand.vcpus -= freed
-            yield Departure(leaver)
+            yield Departure(leaving)
         if warm is None and all(each.filled for each, _ in sizes.values()):
             warm = 2 * guest
         counted = warm is not None and guest >= warm
@@ -83,7 +83,7 @@ def at_load(
     requests: int,
     seed: int,
 ) -> list[Event]:
-    """Guests that, with any there already, hold a fleet at a percentage."""
+    """Generate guests that, with any there already, fill ``load`` percent."""
     cpus = fleet.dedicated_cpus(hosts) * load // 100
     taken = fleet.taken_cpus(hosts)
     pins = any(flavor.request().pinned_vcpus for flavor, _ in mix)

@@ -2,32 +2,23 @@
 """What each of a guest's cells would cost on each node of one host."""
 
 from collections.abc import Mapping, Sequence
-import functools
 
 from nova_epyc.core.allocation import cells
 from nova_epyc.core.allocation import diagnosis
 from nova_epyc.core.allocation import pins
 from nova_epyc.core.allocation import selection
-from nova_epyc.core.allocation import units
-from nova_epyc.core.allocation.planning import Rung
-from nova_epyc.core.allocation.refusals import Code
+from nova_epyc.core.allocation.planning import Attempt
+from nova_epyc.core.allocation.refusals import WRONG_NODES
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.allocation.state import NodeState
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.guest import distances
 
-# So few are quicker to work out than to compare the nodes for.
-_FEW_COSTS = 16
 _ByDemand = Mapping[selection.Demand, cells.Row]
-WRONG_NODES = Refusal(
-    Code.AFFINITY,
-    'needs the nodes of its PCI devices and networks; it fits only on others',
-    0.0,
-)
 
 
-class Offer:
-    """One host's nodes as they are now, for one request."""
+class CostTable:
+    """The cost of each cell of one request on each node of one host."""
 
     def __init__(
         self,
@@ -41,10 +32,10 @@ class Offer:
         self._pack = pack
         self.nodes, self.affinity = nodes, affinity
         self._request, self._selectors = request, selectors
-        self._rows: dict[Rung, _ByDemand] = {}
+        self._rows: dict[Attempt, _ByDemand] = {}
 
     def devices_on(self, nodes: Sequence[NodeState]) -> int:
-        """The free devices there that the guest does not need."""
+        """Count the free devices on some nodes that the guest won't use."""
         spare = self.affinity.spare
         return sum([spare.get(node.id, 0) for node in nodes]) if spare else 0
 
@@ -52,14 +43,14 @@ class Offer:
         each = sorted(self.devices_on([node]) for node in self.nodes)
         return sum(each[: len(self._request.cells)])
 
-    def cheapest(self, rung: Rung) -> list[NodeState]:
-        """The best node, if any, for a guest of one cell."""
-        [demand], [cell] = rung.demands, self._request.cells
+    def cheapest(self, attempt: Attempt) -> list[NodeState]:
+        """Return a list of the best node for a one-cell guest, or []."""
+        [demand], [cell] = attempt.demands, self._request.cells
         ranked = sorted(
             [
-                (option, position)
+                (cost, position)
                 for position, node in enumerate(self.nodes)
-                if (option := self._option(node, demand))
+                if (cost := self._cost(node, demand))
             ]
         )
         for _, position in ranked:
@@ -67,21 +58,27 @@ class Offer:
                 return [self.nodes[position]]
         return []
 
-    def nodes_with_cpus(self, rung: Rung) -> int:
-        """How many nodes have the CPUs for any of the cells."""
-        return sum(map(any, zip(*self._by_cpus(rung).values(), strict=True)))
+    def nodes_with_cpus(self, attempt: Attempt) -> int:
+        """Count the nodes that have the CPUs for any of the cells."""
+        return sum(
+            map(any, zip(*self._by_cpus(attempt).values(), strict=True))
+        )
 
-    def problem(self, rung: Rung, table: distances.Table) -> cells.Problem:
+    def problem(
+        self, attempt: Attempt, table: distances.Table
+    ) -> cells.Problem:
         # Cells of one demand that lack memory on the same nodes share a row.
         kinds: dict[tuple[selection.Demand, tuple[int, ...]], int] = {}
         row_of = [
             kinds.setdefault(kind, len(kinds))
-            for kind in zip(rung.demands, self._cramped(), strict=True)
+            for kind in zip(
+                attempt.demands, self._nodes_without_room(), strict=True
+            )
         ]
         rows = []
-        for demand, cramped in kinds:
-            row = list(self._by_cpus(rung)[demand])
-            for position in cramped:
+        for demand, without_room in kinds:
+            row = list(self._by_cpus(attempt)[demand])
+            for position in without_room:
                 row[position] = None
             rows.append(row)
         running = self._request.running
@@ -94,35 +91,35 @@ class Offer:
         )
 
     def taken(
-        self, rung: Rung, nodes: Sequence[NodeState]
+        self, attempt: Attempt, nodes: Sequence[NodeState]
     ) -> tuple[pins.Taken, ...]:
-        """What each cell takes of the node that was chosen for it."""
+        """Return what each cell takes of the node that it was given."""
         taken = []
         for cell, node, demand in zip(
-            self._request.cells, nodes, rung.demands, strict=True
+            self._request.cells, nodes, attempt.demands, strict=True
         ):
             pick = self._selectors[node.id].select(node.free, demand)
             assert pick is not None
             page_size = node.page_size_for(cell) if cell.page_size else None
             taken.append(
-                pins.Taken(node.id, pick.owned, pick.rooms, page_size)
+                pins.Taken(node.id, pick.owned, pick.core_groups, page_size)
             )
         return tuple(taken)
 
-    def why_not(self, rung: Rung) -> Refusal:
-        by_cpus = self._by_cpus(rung)
-        fits = [list(map(bool, by_cpus[demand])) for demand in rung.demands]
+    def why_not(self, attempt: Attempt) -> Refusal:
+        by_cpus = self._by_cpus(attempt)
+        fits = [list(map(bool, by_cpus[demand])) for demand in attempt.demands]
         units_of = {n: each.units for n, each in self._selectors.items()}
         return (
             diagnosis.diagnose(
-                self._request, units_of, self.nodes, rung.demands, fits
+                self._request, units_of, self.nodes, attempt.demands, fits
             )
             or WRONG_NODES
         )
 
-    def _option(
+    def _cost(
         self, node: NodeState, demand: selection.Demand
-    ) -> cells.Option | None:
+    ) -> cells.NodeCost | None:
         pick = self._selectors[node.id].select(node.free, demand)
         if pick is None:
             return None
@@ -132,42 +129,19 @@ class Offer:
         # that is packed full strands them.
         damage = (-left, *pick.damage) if devices else pick.damage
         order = node.nova_order(pack=self._pack)
-        return cells.Option(devices, pick.price, damage, order)
+        return cells.NodeCost(devices, pick.price, damage, order)
 
-    def _by_cpus(self, rung: Rung) -> _ByDemand:
-        """What each demand would cost on each node, by CPUs alone."""
-        if rung not in self._rows:
-            demands = dict.fromkeys(rung.demands)
-            count = len(self.nodes)
-            many = len(demands) * count > _FEW_COSTS
-            twins = self._twins if many else range(count)
-            rows = {}
-            for demand in demands:
-                costs = {
-                    n: self._option(self.nodes[n], demand) for n in set(twins)
-                }
-                rows[demand] = [costs[twin] for twin in twins]
-            self._rows[rung] = rows
-        return self._rows[rung]
+    def _by_cpus(self, attempt: Attempt) -> _ByDemand:
+        """Return each demand's cost on each node, ignoring memory."""
+        if attempt not in self._rows:
+            self._rows[attempt] = {
+                demand: [self._cost(node, demand) for node in self.nodes]
+                for demand in dict.fromkeys(attempt.demands)
+            }
+        return self._rows[attempt]
 
-    @functools.cached_property
-    def _twins(self) -> list[int]:
-        """For each node, the first on which any cell would cost the same."""
-        seen: dict[object, int] = {}
-        return [
-            seen.setdefault(
-                (
-                    units.likeness(self._selectors[node.id].units, node.free),
-                    self.devices_on([node]),
-                    node.nova_order(pack=self._pack),
-                ),
-                position,
-            )
-            for position, node in enumerate(self.nodes)
-        ]
-
-    def _cramped(self) -> list[tuple[int, ...]]:
-        """For each cell, the positions that lack its memory or shared CPUs."""
+    def _nodes_without_room(self) -> list[tuple[int, ...]]:
+        """List, by cell, the nodes that lack its memory or shared CPUs."""
         mixed = self._request.mixed
         known: dict[object, tuple[int, ...]] = {}
         found = []

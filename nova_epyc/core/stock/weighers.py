@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Nova's default weighers, as far as they can tell simulated hosts apart.
+"""A model of Nova's default weighers, for simulated hosts.
 
 Nova's own take a millisecond for every few hosts. Tests hold the two equal.
 """
@@ -7,11 +7,11 @@ Nova's own take a millisecond for every few hosts. Tests hold the two equal.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.flavor import needs
+from nova_epyc.core.stock.supply import Supply
 
 
-class Spare(NamedTuple):
+class FreeResources(NamedTuple):
     """What the CPU, disk and RAM weighers read of a host."""
 
     vcpus: int
@@ -19,18 +19,22 @@ class Spare(NamedTuple):
     memory_mib: int
 
 
-def spare(ledger: Ledger) -> Spare:
-    supply = ledger.supply
+def free_resources(supply: Supply) -> FreeResources:
     # Nova counts pinned vCPUs as used, but only shared CPUs in the total.
     pinned = supply.capacity(needs.PCPU) - supply.free(needs.PCPU)
-    return Spare(
+    return FreeResources(
         max(supply.free(needs.VCPU) - pinned, 0),
         max(supply.free(needs.DISK), 0),
         max(supply.free(needs.MEMORY), 0),
     )
 
 
-def weights(some: Sequence[Spare], among: Sequence[Spare]) -> list[float]:
-    """:param among: Every host that passed the filters; they set the scale."""
+def weights(
+    some: Sequence[FreeResources], among: Sequence[FreeResources]
+) -> list[float]:
+    """Return the total weight of each of some hosts.
+
+    :param among: Every host that passed the filters; they set the scale.
+    """
     vcpus, disk, memory = (max(each) or 1 for each in zip(*among, strict=True))
     return [v / vcpus + d / disk + m / memory for v, d, m in some]
