@@ -23,6 +23,8 @@ import fixtures
 from nova import objects
 import nova.conf
 import nova.context
+from nova.db.main import api as main_db
+from nova.db.main import models
 from nova.scheduler.client import report
 from nova.tests.functional.libvirt import base
 
@@ -32,6 +34,8 @@ from nova_epyc.testing import hypervisor
 from nova_epyc.testing import machine
 from nova_epyc.testing import speed
 from nova_epyc.testing import threads
+from nova_epyc.testing import unpatch
+from nova_epyc.testing.machine import STOCK_DRIVER
 
 T = TypeVar('T')
 #: A server or a flavor, as the REST API shows it.
@@ -76,13 +80,22 @@ def _unless_unread(client: Any, context: Any, node: str) -> Any:
     return {}
 
 
+@main_db.pick_context_manager_reader  # type: ignore[untyped-decorator]
+def _has_task(context: Any, server_id: str) -> bool:
+    query = context.session.query(models.Instance.task_state)
+    return bool(query.filter_by(uuid=server_id, deleted=0).scalar())
+
+
 class Cloud(base.ServersTestBase):
     """A test case that is a cloud. It starts with no compute node."""
 
     ADMIN_API = True
     microversion = 'latest'
-    #: Whether the scheduler has our filter and weigher, or Nova's filter.
+    #: False gives the scheduler Nova's filter, and none of our patches.
     EPYC_SCHEDULER = True
+    #: False gives stock Nova: no service has any patch, validator or filter of
+    #: ours, and every host runs the stock driver.
+    EPYC_INSTALLED = True
     LOG_LEVEL = logging.INFO
 
     @classmethod
@@ -101,6 +114,11 @@ class Cloud(base.ServersTestBase):
         self._conf_lock = threading.RLock()
         self._configured: machine.Machine | None = None
         speed.prepare(self)
+        if not self.EPYC_INSTALLED:
+            self.EPYC_SCHEDULER = False
+        if not self.EPYC_SCHEDULER:
+            # A host that runs our driver installs the driver's patches again.
+            unpatch.remove(self, keep_api=self.EPYC_INSTALLED)
         super().setUp()
         self.ctxt = nova.context.get_admin_context()
         self.flags(instances=-1, cores=-1, ram=-1, group='quota')
@@ -159,8 +177,32 @@ class Cloud(base.ServersTestBase):
             enabled.append('EpycTopologyFilter')
         else:
             enabled.append('NUMATopologyFilter')
-        self.flags(enabled_filters=enabled, group='filter_scheduler')
+        self.flags(
+            enabled_filters=list(dict.fromkeys(enabled)),
+            group='filter_scheduler',
+        )
         return self.start_service('scheduler')
+
+    def uninstall(self) -> None:
+        """Remove nova-epyc from every service, as an operator would.
+
+        The scheduler and the running computes restart with Nova's own filter
+        and driver. Guests, flavors and Placement are left as they are.
+        """
+        self.EPYC_INSTALLED = self.EPYC_SCHEDULER = False
+        self.scheduler.stop()
+        unpatch.remove(self)
+        options = nova.conf.CONF.filter_scheduler
+        ours = FILTER, WEIGHER, 'EpycTopologyFilter'
+        for name in 'available_filters', 'enabled_filters', 'weight_classes':
+            stock = [each for each in options[name] if each not in ours]
+            self.flags(**{name: stock}, group='filter_scheduler')
+        # Nova's test case refuses to start a second scheduler.
+        self._service_fixture_count['scheduler'] = 0
+        self.scheduler = self._setup_scheduler_service()
+        self.addCleanup(self.scheduler.stop)
+        for name in list(self.computes):
+            self.restart_host(name)
 
     # Hosts
 
@@ -184,6 +226,8 @@ class Cloud(base.ServersTestBase):
 
     def _start(self, name: str, cell: str | None) -> None:
         connection = self.hypervisors[name]
+        if not self.EPYC_INSTALLED:
+            connection.machine = connection.machine.but(driver=STOCK_DRIVER)
         machine = connection.machine
         core = functools.partial(hypervisor.Core, connection)
         self.flags(compute_driver=machine.driver)
@@ -333,11 +377,21 @@ class Cloud(base.ServersTestBase):
         """The server, once Nova has no work in hand for it."""
 
         def poll() -> Json | None:
+            if self._is_busy(server['id']):
+                return None
             found: Json = self.api.get_server(server['id'])
             busy = found['OS-EXT-STS:task_state'] or found['status'] == 'BUILD'
             return None if busy else found
 
         return self.wait_for(poll, f'server {server["id"]} to settle')
+
+    def _is_busy(self, server_id: str) -> bool:
+        # This costs a small part of what asking the API does.
+        for cell in self.cell_mappings.values():
+            with nova.context.target_cell(self.ctxt, cell) as context:
+                if _has_task(context, server_id):
+                    return True
+        return False
 
     def wait_for(self, poll: Callable[[], T | None], what: str) -> T:
         deadline = time.monotonic() + _TIMEOUT
@@ -346,7 +400,7 @@ class Cloud(base.ServersTestBase):
             if time.monotonic() > deadline:
                 raise TimeoutError(f'waited too long for {what}')
             time.sleep(pause)
-            pause = min(pause * 2, 1.0)
+            pause = min(pause * 1.5, 0.5)
         return found
 
     def act(self, server: Json, action: str, body: Json | None = None) -> Json:

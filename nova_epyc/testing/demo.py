@@ -22,18 +22,17 @@ class Booted:
 
 
 class _StockCloud(cloud.Cloud):
-    EPYC_SCHEDULER = False
+    EPYC_INSTALLED = False
 
 
 def run(
     servers: Mapping[str, tuple[int, int, str]], *, stock: bool
 ) -> dict[str, Booted]:
     """Boot servers in order, each given as vCPUs, cells and level."""
-    driver = machine.STOCK_DRIVER if stock else machine.EPYC_DRIVER
     booted = {}
     with (_StockCloud if stock else cloud.Cloud).running() as nova:
         for host in HOSTS:
-            nova.add_host(host, machine.reference().but(driver=driver))
+            nova.add_host(host, machine.reference())
         for name, (vcpus, cells, level) in servers.items():
             specs = {
                 'hw:cpu_policy': 'dedicated',

@@ -11,6 +11,7 @@ from typing import Any
 
 import jsonschema
 from oslo_versionedobjects import base as ovo
+from sqlalchemy import orm
 from sqlalchemy import pool
 from sqlalchemy.sql import elements
 
@@ -26,6 +27,8 @@ def prepare(case: Any) -> None:
     """Patch the libraries for one test case, before it makes its databases."""
     case.patch(elements.ClauseElement, '_compile_w_cache', _compile_once)
     case.patch(pool, 'NullPool', _OpenConnections)
+    # Both load the same rows, but the first builds a new query every time.
+    case.patch(orm, 'subqueryload', orm.selectinload)
     case.patch(jsonschema, 'validate', _validate)
     case.patch(ovo.VersionedObject, 'obj_attr_is_set', _is_set)
     _ignore_old_objects()

@@ -5,6 +5,7 @@ import _thread
 from collections.abc import Iterator
 import contextlib
 import copyreg
+from importlib import metadata
 import threading
 from typing import Any
 
@@ -15,7 +16,6 @@ from nova.db.main import api as main_db
 from nova.tests.fixtures import libvirt as fakelibvirt
 from oslo_db.sqlalchemy import enginefacade
 
-from nova_epyc.seams import base
 from nova_epyc.testing import hypervisor
 
 # Each loops over, or changes, a fake libvirt's dictionaries of domains.
@@ -96,7 +96,7 @@ def _prepare_native(case: Any) -> None:
     for owner, name in _DOMAIN_METHODS:
         case.patch(owner, name, in_turn()(getattr(owner, name)))
 
-    if base.nova_version().startswith('32.'):
+    if metadata.version('nova').startswith('32.'):
         # It has threads for its API and scheduler alone. Its compute, which
         # here shares their process, deep-copies a lock.
         copyreg.pickle(_thread.LockType, lambda _: (threading.Lock, ()))
