@@ -5,7 +5,6 @@ import argparse
 import collections
 from collections.abc import Sequence
 import itertools
-import socket
 
 from nova_epyc import errors
 from nova_epyc.cmd import base
@@ -15,9 +14,6 @@ from nova_epyc.toolkit.cloud import audit
 from nova_epyc.toolkit.cloud import domain_xml
 from nova_epyc.toolkit.cloud import estate
 from nova_epyc.toolkit.cloud import statement
-from nova_epyc.toolkit.readers import pasted
-from nova_epyc.toolkit.readers import sources
-from nova_epyc.toolkit.readers import virsh
 
 
 class Audit(base.Lister):
@@ -27,26 +23,7 @@ class Audit(base.Lister):
     COLUMNS = ('code', 'host', 'guest', 'message', 'fix', 'owner')
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument(
-            '--host',
-            help='audit this compute host alone (default: all, or with '
-            "--libvirt or --domain-xml, this machine's hostname)",
-        )
-        parser.add_argument(
-            '--libvirt',
-            nargs='?',
-            const='qemu:///system',
-            metavar='URI',
-            help="check the host's running domains too (default URI: "
-            '%(const)s)',
-        )
-        parser.add_argument(
-            '--domain-xml',
-            action='append',
-            default=[],
-            metavar='FILE',
-            help="check a domain's saved `virsh dumpxml` too; can be repeated",
-        )
+        clouds.add_domain_arguments(parser)
         tenant = parser.add_mutually_exclusive_group()
         for name in 'project', 'server':
             tenant.add_argument(
@@ -59,27 +36,20 @@ class Audit(base.Lister):
 
     def report(self, args: argparse.Namespace) -> base.Report:
         cloud = clouds.load(self, args)
-        on_node = bool(args.libvirt or args.domain_xml)
-        hosts, findings = cloud.hosts, list(audit.of_cloud(cloud))
-        if args.host or on_node:
-            hosts, findings = (
-                [cloud.host(args.host or socket.gethostname())],
-                [],
-            )
-        domains = _domains(args)
+        only, domains = clouds.only_host(cloud, args), clouds.domains(args)
+        running = domains or ()
+        findings = [] if only else list(audit.of_cloud(cloud))
         if args.project is None and args.server is None:
+            hosts = [only] if only else cloud.hosts
             for host in self.progress(hosts):
-                findings += audit.of_host(host, domains)
-            return _findings(
-                findings, hosts, len(domains) if on_node else None
-            )
+                findings += audit.of_host(host, running)
+            return _findings(findings, hosts, domains)
 
-        only = hosts[0] if args.host or on_node else None
         guests = _tenants_guests(cloud, args, only)
         theirs = {(host.name, host.node): host for host, _ in guests if host}
         for host in self.progress(list(theirs.values())):
-            findings += audit.of_host(host, domains)
-        clauses = statement.clauses(guests, findings, {d.id for d in domains})
+            findings += audit.of_host(host, running)
+        clauses = statement.clauses(guests, findings, {d.id for d in running})
         subject = (
             f'project {args.project}'
             if args.server is None
@@ -88,19 +58,19 @@ class Audit(base.Lister):
         title = f'Statement on {subject}'
         title += ', on one host' * bool(only and args.server is None)
         title += f', as of {cloud.taken_at}' * bool(cloud.taken_at)
-        return _statement(title, list(clauses), on_node)
+        return _statement(title, list(clauses), domains is not None)
 
 
 def _findings(
     findings: Sequence[audit.Finding],
     hosts: Sequence[estate.Compute],
-    domains: int | None,
+    domains: Sequence[domain_xml.DomainPins] | None,
 ) -> base.Report:
     lines = []
     for each in findings:
         where = ' '.join(filter(None, (each.host, each.guest))) or 'cloud'
         lines += [f'{each.code}: {where}', f'  {each.message}']
-        lines += [f'  fix: {audit.FIXES[each.code]}']
+        lines += [f'  fix: {each.fix}']
     moving = {g.id for host in hosts for g in host.guests if g.move}
     guests = {g.id for host in hosts for g in host.guests} - moving
     lines += [''] * bool(findings)
@@ -113,18 +83,14 @@ def _findings(
         lines.append(
             f'Passed over: {words.count(len(moving), "guest")} in mid-move.'
         )
-    lines.append(
-        "Only Nova's records were checked; on a compute node, add --libvirt."
-        if domains is None
-        else f'Checked {words.count(domains, "domain")} as well.'
-    )
+    lines.append(clouds.what_was_checked(domains))
     rows = [
         {
             'code': str(each.code),
             'host': each.host,
             'guest': each.guest,
             'message': each.message,
-            'fix': audit.FIXES[each.code],
+            'fix': each.fix,
             'owner': each.owner,
         }
         for each in findings
@@ -178,15 +144,3 @@ def _statement(
     ]
     failed = any(each.code for each in clauses)
     return base.Report('\n'.join(lines), rows, int(failed))
-
-
-def _domains(args: argparse.Namespace) -> list[domain_xml.DomainPins]:
-    found: list[domain_xml.DomainPins] = []
-    if args.libvirt:
-        with base.about(args.libvirt):
-            found += map(domain_xml.read, virsh.running_domains(args.libvirt))
-    for path in args.domain_xml:
-        with base.about(path):
-            text = pasted.decode(sources.read_file(path))
-            found.append(domain_xml.read(pasted.xml_document(text, 'domain')))
-    return found

@@ -6,14 +6,20 @@ from collections.abc import Sequence
 import gc
 import importlib.util
 import logging
+import socket
 import warnings
 
 from nova_epyc import errors
+from nova_epyc.cmd import arguments
 from nova_epyc.cmd import base
+from nova_epyc.core import words
 from nova_epyc.toolkit.cloud import admission
+from nova_epyc.toolkit.cloud import domain_xml
 from nova_epyc.toolkit.cloud import estate
 from nova_epyc.toolkit.cloud import snapshot
+from nova_epyc.toolkit.readers import pasted
 from nova_epyc.toolkit.readers import sources
+from nova_epyc.toolkit.readers import virsh
 
 LOG = logging.getLogger(__name__)
 
@@ -21,12 +27,8 @@ LOG = logging.getLogger(__name__)
 def add_config(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group('the live cloud')
     for name in 'file', 'dir':
-        group.add_argument(
-            f'--config-{name}',
-            action='append',
-            default=[],
-            metavar='PATH',
-            help='as for nova-manage; can be repeated',
+        arguments.add_repeated(
+            group, f'--config-{name}', 'as for nova-manage', metavar='PATH'
         )
 
 
@@ -37,6 +39,62 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help='a file from `nova-epyc snapshot`, in place of the live cloud',
     )
     add_config(parser)
+
+
+def add_domain_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options that choose one host, and its libvirt domains."""
+    parser.add_argument(
+        '--host',
+        help='check this compute host alone (default: all, or with '
+        "--libvirt or --domain-xml, this machine's hostname)",
+    )
+    parser.add_argument(
+        '--libvirt',
+        nargs='?',
+        const='qemu:///system',
+        metavar='URI',
+        help="check the host's running domains too (default URI: %(const)s)",
+    )
+    arguments.add_repeated(
+        parser,
+        '--domain-xml',
+        "check a domain's saved `virsh dumpxml` too",
+        metavar='FILE',
+    )
+
+
+def only_host(
+    cloud: estate.Estate, args: argparse.Namespace
+) -> estate.Compute | None:
+    """Return the one host that the options choose, or None for all hosts."""
+    if args.host or args.libvirt or args.domain_xml:
+        return cloud.host(args.host or socket.gethostname())
+    return None
+
+
+def domains(args: argparse.Namespace) -> list[domain_xml.DomainPins] | None:
+    """Read the domains that the options name. None if they name no source."""
+    if not (args.libvirt or args.domain_xml):
+        return None
+    found: list[domain_xml.DomainPins] = []
+    if args.libvirt:
+        with base.about(args.libvirt):
+            found += map(domain_xml.read, virsh.running_domains(args.libvirt))
+    for path in args.domain_xml:
+        with base.about(path):
+            text = pasted.decode(sources.read_file(path))
+            found.append(domain_xml.read(pasted.xml_document(text, 'domain')))
+    return found
+
+
+def what_was_checked(checked: Sequence[domain_xml.DomainPins] | None) -> str:
+    """Return the sentence that says whether domains were checked."""
+    if checked is None:
+        return (
+            "Only Nova's records were checked; on a compute node, add "
+            '--libvirt.'
+        )
+    return f'Checked {words.count(len(checked), "domain")} as well.'
 
 
 def load(command: base.Command, args: argparse.Namespace) -> estate.Estate:

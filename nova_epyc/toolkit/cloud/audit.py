@@ -8,9 +8,11 @@ change at different moments.
 from collections.abc import Callable, Iterable, Iterator, Mapping
 import enum
 import functools
+import shlex
 from typing import NamedTuple
 
 from nova_epyc import errors
+from nova_epyc.core import words
 from nova_epyc.core.allocation.refusals import Code
 from nova_epyc.core.flavor import our_keys
 from nova_epyc.core.flavor import traits
@@ -44,11 +46,13 @@ class FindingCode(enum.StrEnum):
     PIN_DIFFERS = 'pin-differs'
     OUTSIDE_SHARED_SET = 'outside-shared-set'
     LEFTOVER_HOME = 'leftover-home'
+    CELLS_DIFFER = 'cells-differ'
+    LOST_ALLOCATION = 'lost-allocation'
 
 
 _MIGRATE = 'cold-migrate the guest, without forcing a host'
 _REBOOT = "hard-reboot the guest, which rebuilds its XML from Nova's record"
-FIXES = {
+_FIXES = {
     FindingCode.UNREACHABLE_CELL: (
         "restore the cell's database and audit again"
     ),
@@ -78,6 +82,7 @@ FIXES = {
         'rebuild the guest from a flavor that asks for SEV'
     ),
     FindingCode.PIN_DIFFERS: _REBOOT,
+    FindingCode.CELLS_DIFFER: _REBOOT,
     FindingCode.OUTSIDE_SHARED_SET: (
         'restart nova-compute, or hard-reboot the guest'
     ),
@@ -94,6 +99,12 @@ class Finding(NamedTuple):
     message: str
     #: Of ``shared-unit``, the guest whose unit it is.
     owner: str | None = None
+    #: The shell command that mends it, where one can be given.
+    command: str | None = None
+
+    @property
+    def fix(self) -> str:
+        return self.command or _FIXES[self.code]
 
 
 _Fault = tuple[FindingCode, str]
@@ -132,6 +143,15 @@ def of_host(
     """:param domains: Those that run there, to be held to the records."""
     for code, message in _host_faults(host):
         yield Finding(code, host.name, None, message)
+    for lost in host.lost:
+        yield Finding(
+            FindingCode.LOST_ALLOCATION,
+            host.name,
+            lost.id,
+            f'its {lost.operation} of {lost.since} holds an allocation here, '
+            f'which nova-compute never claimed',
+            command=_free_allocation(lost),
+        )
 
     settled = [guest for guest in host.guests if not guest.move]
     requests = {}
@@ -222,6 +242,26 @@ def _host_faults(host: estate.Compute) -> Iterator[_Fault]:
             FindingCode.TRAIT_WITHOUT_MAP,
             f'it has {", ".join(sorted(stale))}, but publishes no host map',
         )
+
+
+def _free_allocation(lost: estate.LostAllocation) -> str:
+    """Return the shell command that ends a lost build or move."""
+    server = shlex.quote(lost.id)
+    free = 'openstack resource provider allocation delete'
+    if lost.operation is estate.Operation.BUILD:
+        return f'openstack server delete {server}'
+    if lost.operation is estate.Operation.UNSHELVE:
+        return f'{free} {server}'
+    # heal_allocations books the guest on its own host again, but it skips a
+    # guest that has a task.
+    steps = [f'openstack server set --state active {server}']
+    if lost.migration:
+        steps.append(f'{free} {shlex.quote(lost.migration)}')
+    steps += [
+        f'{free} {server}',
+        f'nova-manage placement heal_allocations --instance {server}',
+    ]
+    return ' && '.join(steps)
 
 
 def _units(
@@ -320,6 +360,35 @@ def _shape_faults(
                 break
 
 
+def _cell_differences(
+    guest: estate.Guest, domain: domain_xml.DomainPins
+) -> Iterator[str]:
+    """Yield a message for each way in which the NUMA cells differ."""
+    if len(domain.cells) != len(guest.cells):
+        yield (
+            f'its domain has {words.count(len(domain.cells), "NUMA cell")}; '
+            f"Nova's record says {len(guest.cells)}"
+        )
+        return
+    text = cpuset.to_text
+    pairs = zip(domain.cells, guest.cells, strict=True)
+    for number, (cell, record) in enumerate(pairs):
+        for what, actual, recorded in (
+            ('is on host node', text(cell.nodes) or 'any', str(record.node)),
+            ('has vCPUs', text(cell.vcpus), text(record.vcpus)),
+            (
+                'has',
+                f'{cell.memory_kib} KiB',
+                f'{record.memory_mib * 1024} KiB',
+            ),
+        ):
+            if actual != recorded:
+                yield (
+                    f"cell {number} {what} {actual}; Nova's record says "
+                    f'{recorded}'
+                )
+
+
 def _domain_faults(
     host: estate.Compute,
     guest: estate.Guest,
@@ -339,6 +408,8 @@ def _domain_faults(
                     FindingCode.PIN_DIFFERS,
                     f"vCPU {vcpu} runs on {where}; Nova's record says {cpu}",
                 )
+    for message in _cell_differences(guest, domain):
+        yield FindingCode.CELLS_DIFFER, message
     if cpus := floating.strays(host, guest, domain):
         yield (
             FindingCode.OUTSIDE_SHARED_SET,

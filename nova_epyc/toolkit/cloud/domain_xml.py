@@ -6,8 +6,18 @@ from typing import NamedTuple
 
 from nova_epyc import errors
 from nova_epyc.core.homes import thread_pins
+from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import safexml
 from nova_epyc.core.topology.cpuset import Mask
+
+
+class DomainCell(NamedTuple):
+    """A guest NUMA cell of a domain."""
+
+    vcpus: Mask
+    memory_kib: int
+    #: The host nodes that its memory is bound to, as a mask. 0 is unbound.
+    nodes: Mask
 
 
 class DomainPins(NamedTuple):
@@ -24,6 +34,7 @@ class DomainPins(NamedTuple):
     has_cells: bool = False
     #: libvirt's name for it.
     name: str = ''
+    cells: tuple[DomainCell, ...] = ()
 
 
 def read(text: str) -> DomainPins:
@@ -49,4 +60,26 @@ def read(text: str) -> DomainPins:
         thread_pins.is_marked(root),
         thread_pins.has_cells(root),
         root.findtext('name', ''),
+        _cells(root),
     )
+
+
+def _cells(root: safexml.Element) -> tuple[DomainCell, ...]:
+    nodes = {
+        safexml.number(each, 'cellid'): cpuset.parse(each.get('nodeset', ''))
+        for each in root.iterfind('numatune/memnode')
+    }
+    cells = {}
+    for each in root.iterfind('cpu/numa/cell'):
+        number = safexml.number(each, 'id')
+        if each.get('unit', 'KiB') != 'KiB':
+            raise errors.InputError(
+                f'the memory of cell {number} is not in KiB, as `virsh '
+                f'dumpxml` gives it'
+            )
+        cells[number] = DomainCell(
+            cpuset.parse(each.get('cpus', '')),
+            safexml.number(each, 'memory'),
+            nodes.get(number, 0),
+        )
+    return tuple(cells[number] for number in sorted(cells))

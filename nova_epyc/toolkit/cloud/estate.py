@@ -215,6 +215,29 @@ class Guest:
         )
 
 
+class Operation(enum.StrEnum):
+    """What the scheduler chose a host for."""
+
+    BUILD = 'build'
+    UNSHELVE = 'unshelve'
+    #: A cold migration too.
+    RESIZE = 'resize'
+    LIVE_MIGRATION = 'live migration'
+    EVACUATION = 'evacuation'
+
+
+class LostAllocation(NamedTuple):
+    """An allocation in Placement that its host should have claimed by now."""
+
+    #: The guest's UUID.
+    id: str
+    operation: Operation
+    #: When the operation was asked for, in UTC, as ISO 8601.
+    since: str
+    #: The UUID of the migration that holds the guest's source, if one does.
+    migration: str | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class Compute:
     #: The host of its compute service.
@@ -241,6 +264,9 @@ class Compute:
     devices: Devices | None = None
     #: Its ``cpu_shared_set``, or 0 where the snapshot does not say.
     shared: codec.CpuList = 0
+    #: The UUID of its root resource provider. Empty in older snapshots.
+    provider: str = ''
+    lost: tuple[LostAllocation, ...] = ()
 
     @functools.cached_property
     def ledger(self) -> Ledger:
@@ -291,6 +317,9 @@ class Estate:
     aliases: Mapping[str, pci.DeviceRequest] = dataclasses.field(
         default_factory=dict
     )
+    #: The ``[filter_scheduler]`` options of these names.
+    available_filters: tuple[str, ...] = ()
+    weight_classes: tuple[str, ...] = ()
 
     @property
     def by_name(self) -> dict[str, Compute]:

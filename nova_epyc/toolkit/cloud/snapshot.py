@@ -28,7 +28,7 @@ from nova_epyc.toolkit.cloud import estate
 from nova_epyc.toolkit.readers import pasted
 
 FORMAT = 'nova-epyc-snapshot'
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 256 << 20
 
 

@@ -122,7 +122,7 @@ class SnapshotTest(TestCase):
             ('more JSON', text + text),
             ('not a JSON object', ''),
             ('not a file from', '{"hosts": []}'),
-            ('has version 3', text.replace('"version":2', '"version":3')),
+            ('has version 4', text.replace('"version":3', '"version":4')),
             ('listed twice', text.replace('"name":"b"', '"name":"a"')),
             (
                 'hosts[0]: guests[0]: cells[0]: CPU 4000000000',
@@ -345,6 +345,35 @@ class AuditTest(TestCase):
             ([], edit_guest(placed(fence=0), move=estate.Move.PENDING)),
         ):
             self.assertEqual(codes, self.codes(subject))
+
+    def test_cells_that_differ_from_the_record(self):
+        subject = host('a', 'vcpus=4,ram=2G,hw:numa_nodes=2', part='2x7402')
+        first, second = subject.guests[0].assignment.nodes
+        cell = '<cell id="1" cpus="2-3" memory="1048576"/>'
+        bound = f'<memnode cellid="1" nodeset="{second}"/>'
+        xml = (
+            f'<domain><uuid>a-0</uuid><vcpu cpuset="0">4</vcpu><numatune>'
+            f'<memnode cellid="0" nodeset="{first}"/>{bound}</numatune>'
+            f'<cpu><numa>{cell}<cell id="0" cpus="0,1" memory="1048576" '
+            f'unit="KiB"/></numa></cpu></domain>'
+        )
+
+        def options(text):
+            domain = f'--domain-xml={self.file(text)}'
+            return 'audit', self.saved(subject), '--host=a', domain
+
+        self.assertEqual([], self.rows(*options(xml)))
+        for old, new, said in (
+            (cell, '', "has 1 NUMA cell; Nova's record says 2"),
+            (bound, '', 'cell 1 is on host node any'),
+            (f'nodeset="{second}"', 'nodeset="0-1"', 'on host node 0-1'),
+            ('"2-3"', '"3"', "has vCPUs 3; Nova's record says 2-3"),
+            ('1048576"/>', '524288"/>', 'cell 1 has 524288 KiB'),
+        ):
+            [row] = self.rows(*options(xml.replace(old, new)), status=1)
+            self.assertEqual('cells-differ', row['code'])
+            self.assertIn(said, row['message'])
+        self.assert_fails('not in KiB', *options(xml.replace('KiB', 'MiB')))
 
     def test_a_domain_that_nova_does_not_know(self):
         def stranger(cpus):

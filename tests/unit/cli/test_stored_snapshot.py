@@ -19,6 +19,7 @@ from tests.unit.cli import test_cloud
 # Never write these files again: a new version gets a file of its own.
 VERSION_1 = pathlib.Path(__file__).with_name('snapshot-version-1.json')
 VERSION_2 = VERSION_1.with_name('snapshot-version-2.json')
+VERSION_3 = VERSION_1.with_name('snapshot-version-3.json')
 
 
 class TestCase(shell.Mixin, unittest.TestCase):
@@ -124,10 +125,41 @@ class Version2Test(TestCase):
             flavor = f'vcpus=1,pci_passthrough:alias={value}'
             self.assertIn(cause, self.cli('explain', flavor, saved).err)
 
+
+class Version3Test(TestCase):
+    def test_what_it_adds_opens_whole(self):
+        cloud = snapshot.loads(VERSION_3.read_bytes())
+        (host,) = cloud.hosts
+        self.assert_holds(
+            cloud,
+            available_filters=('nova.scheduler.filters.all_filters',),
+            weight_classes=('nova_epyc.scheduler.weights.EpycWeigher',),
+        )
+        since = '2026-12-01T08:00:00+00:00'
+        self.assert_holds(
+            host,
+            shared=cpuset.parse('0-3,32-35'),
+            provider='provider-a',
+            lost=(('b', 'build', since, None), ('r', 'resize', since, 'm')),
+        )
+
+    def test_the_latest_sample_is_what_this_release_writes(self):
+        """A new field of a stored class needs a sample, and the manual."""
+        data = VERSION_3.read_bytes()
+        written = snapshot.dumps(snapshot.loads(data))
+        self.assertEqual(json.loads(data), json.loads(written))
+
+    def test_commands_answer_from_it(self):
+        saved = f'--snapshot={VERSION_3}'
+        rows = self.rows('audit', saved, '--host=a', status=1)
+        self.assertEqual(['b', 'r'], [row['guest'] for row in rows])
+        rows = self.rows('backout', 'check', saved, status=1)
+        self.assertRegex(rows[-2]['fix'], 'trait set provider-a$')
+
     @strategies.seeded(100)
     @hypothesis.given(
         st.sampled_from(
-            list(test_cloud.paths(json.loads(VERSION_2.read_text())))[1:]
+            list(test_cloud.paths(json.loads(VERSION_3.read_text())))[1:]
         ),
         st.sampled_from([None, -1, 0, 999, 0.5, '', '9', [], {}]),
         st.sampled_from(
@@ -137,12 +169,13 @@ class Version2Test(TestCase):
                 'server show a-0',
                 'host show a',
                 'audit --project=p',
+                'backout check',
                 'capacity --flavor=gpu.8',
             ]
         ),
     )
     def test_any_wrong_value_is_answered_or_named(self, path, value, command):
-        body = parent = json.loads(VERSION_2.read_text())
+        body = parent = json.loads(VERSION_3.read_text())
         for key in path[:-1]:
             parent = parent[key]
         parent[path[-1]] = value

@@ -19,6 +19,7 @@ import nova.context
 from nova.scheduler.filters import aggregate_instance_extra_specs
 from nova.scheduler.filters import type_filter
 from oslo_db import exception as db_exception
+from oslo_utils import timeutils
 from sqlalchemy import exc as sa_exception
 
 from nova_epyc import errors
@@ -29,6 +30,7 @@ from nova_epyc.core.topology import hostmap
 from nova_epyc.seams import convert
 from nova_epyc.toolkit.cloud import estate
 from nova_epyc.toolkit.cloud.collect import database
+from nova_epyc.toolkit.cloud.collect import lost
 from nova_epyc.toolkit.cloud.collect import passthrough
 from nova_epyc.toolkit.cloud.collect import providers
 from nova_epyc.toolkit.cloud.collect import records
@@ -60,10 +62,13 @@ def read(
 ) -> estate.Estate:
     """Read every cell. One that does not answer is named, and left out."""
     context = nova.context.get_admin_context()
-    taken_at = datetime.datetime.now(datetime.UTC)
+    taken_at = timeutils.utcnow().replace(tzinfo=datetime.UTC)
     try:
         reader = _Reader(context)
         mappings = objects.CellMappingList.get_all(context)
+        unclaimed = [
+            *lost.without_cell(database.mappings_without_cell(context))
+        ]
     except _DB_ERRORS as error:
         raise errors.InputError(
             f"cannot read Nova's API database: {_describe(error)}"
@@ -87,19 +92,26 @@ def read(
             continue
         guests = reader.guests(cell, name)
         unplaced += guests.unplaced
+        unclaimed += lost.in_cell(cell)
         nodes += [(row, mapping, cell, guests) for row in cell.nodes]
 
     placement = providers.PlacementReader()
-    hosts = [reader.host(placement, *each) for each in progress(nodes)]
+    lost_on = lost.by_provider(unclaimed, placement, taken_at)
+    hosts = [
+        reader.host(placement, lost_on, *each) for each in progress(nodes)
+    ]
+    options = CONF.filter_scheduler
     return estate.Estate(
         hosts=sorted(hosts, key=lambda host: (host.name, host.node)),
         flavors=[records.flavor(f, reader.aliases) for f in reader.flavors],
         taken_at=taken_at.isoformat(timespec='seconds'),
         nova_version=metadata.version('nova'),
-        filters=tuple(CONF.filter_scheduler.enabled_filters),
+        filters=tuple(options.enabled_filters),
         unreachable_cells=tuple(unreachable),
         unplaced=unplaced,
         aliases=reader.aliases,
+        available_filters=tuple(options.available_filters),
+        weight_classes=tuple(options.weight_classes),
     )
 
 
@@ -149,6 +161,7 @@ class _Reader:
     def host(
         self,
         placement: providers.PlacementReader,
+        lost_on: Mapping[str, Sequence[estate.LostAllocation]],
         row: Any,
         mapping: Any,
         cell: database.CellRows,
@@ -206,6 +219,8 @@ class _Reader:
                 for each in convert.field(topology, 'cells') or ()
                 for cpu in each.cpuset
             ),
+            provider=row.uuid,
+            lost=tuple(lost_on.get(row.uuid, ())),
         )
 
     def _unavailable(self, host: str, cell: Any, service: Any) -> str | None:

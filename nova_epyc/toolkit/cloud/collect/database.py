@@ -18,7 +18,9 @@ from nova_epyc.core.flavor import nova_keys
 from nova_epyc.toolkit.cloud import estate
 from nova_epyc.toolkit.cloud.collect import records
 
-_IMAGE_KEYS = [f'image_{name}' for name in nova_keys.IMAGE_KEYS]
+_IMAGE_KEYS = [
+    f'image_{name}' for name in (*nova_keys.IMAGE_KEYS, 'hw_numa_nodes')
+]
 
 
 class CellRows(NamedTuple):
@@ -64,7 +66,8 @@ def cell(context: Any) -> CellRows:
                 for row in _select(
                     context,
                     models.Migration,
-                    'id source_compute source_node dest_compute dest_node',
+                    'id uuid instance_uuid status created_at source_compute '
+                    'source_node dest_compute dest_node',
                 ).filter(models.Migration.status.notin_(estate.MOVE_OVER))
             },
             images=_images(context),
@@ -78,7 +81,8 @@ def _instances(context: Any) -> Sequence[Any]:
         _select(
             context,
             instance,
-            'uuid project_id host node vm_state task_state image_ref',
+            'uuid project_id host node vm_state task_state image_ref '
+            'created_at updated_at',
         )
         .add_columns(
             extra.flavor,
@@ -130,6 +134,16 @@ def requested_zones(context: Any) -> dict[str, str]:
             for row in context.session.execute(query)
             if (zone := records.fields(row.spec).get('availability_zone'))
         }
+
+
+def mappings_without_cell(context: Any) -> Sequence[Any]:
+    """Return the instance mappings of builds that have reached no cell."""
+    table = api_models.InstanceMapping
+    query = sa.select(table.instance_uuid, table.created_at).where(
+        table.cell_id.is_(None), table.queued_for_delete.isnot(True)
+    )
+    with api_db.context_manager.reader.using(context):
+        return list(context.session.execute(query))
 
 
 def group_members(context: Any) -> Sequence[Any]:

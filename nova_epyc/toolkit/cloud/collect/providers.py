@@ -45,6 +45,10 @@ class PlacementReader:
             ]
         }
 
+    def providers_of(self, consumer: str) -> set[str]:
+        """Return the UUIDs of the providers that a consumer is allocated."""
+        return set(self._get(f'/allocations/{consumer}')['allocations'])
+
     def _provider(self, uuid: str) -> supply.Provider:
         traits, inventories, usages = (
             self._get(f'/resource_providers/{uuid}/{part}')[part]

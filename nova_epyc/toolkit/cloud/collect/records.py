@@ -19,7 +19,7 @@ from nova_epyc.toolkit.cloud import estate
 
 # Only what bears on placement. Other extra specs can hold anything.
 _KEPT_SPECS = re.compile(
-    r'(hw|accel|capabilities|pci_passthrough|(resources|trait)[\w-]*):'
+    r'(hw|epyc|accel|capabilities|pci_passthrough|(resources|trait)[\w-]*):'
 )
 
 Fields = Mapping[str, Any]
