@@ -6,7 +6,7 @@ import json
 import os
 import subprocess
 
-from nova_epyc.core.allocation import supply
+from nova_epyc.core.stock import supply
 from nova_epyc.toolkit.cloud import backout
 from nova_epyc.toolkit.cloud import estate
 from tests.unit.cli import shell
