@@ -12,6 +12,12 @@ AVAILABLE = cfg.BoolOpt(
 GROUP = cfg.OptGroup('epyc', title='nova-epyc options')
 
 OPTIONS = [
+    cfg.BoolOpt(
+        'require_pinning',
+        default=False,
+        help='Fail, rather than skip the tests of servers, if no compute host '
+        'offers L3 pinning. Describing a host in "hosts" does the same.',
+    ),
     cfg.MultiStrOpt(
         'hosts',
         default=[],

@@ -14,10 +14,10 @@ CONF = config.CONF
 
 
 class BaseEpycTest(base.BaseV2ComputeAdminTest):
-    # Nova validates extra specs from 2.86, and Placement filters providers by
-    # trait from 1.18.
+    # Nova validates extra specs from 2.86, and Placement can leave out
+    # providers with a trait from 1.22.
     min_microversion = '2.86'
-    placement_min_microversion = '1.18'
+    placement_min_microversion = '1.22'
 
     @classmethod
     def skip_checks(cls) -> None:

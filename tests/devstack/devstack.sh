@@ -68,6 +68,9 @@ function echo_summary {
 function setup_develop {
     echo "setup_develop $*" >> "$DEST/calls"
 }
+function sudo {
+    "$@"
+}
 function pip_uninstall {
     echo "pip_uninstall $*" >> "$DEST/calls"
 }

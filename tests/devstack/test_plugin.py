@@ -3,6 +3,7 @@
 
 import os
 import pathlib
+import shutil
 import subprocess
 import tempfile
 import unittest
@@ -50,17 +51,19 @@ class PluginTest(unittest.TestCase):
             (self.dest / 'bin' / name).write_text(RECORDER)
             (self.dest / 'bin' / name).chmod(0o755)
 
-    def machine(self, cpus, per_l3):
+    def machine(self, cpus, per_l3, threads=2):
         """Describe CPUs whose siblings are adjacent."""
+        shutil.rmtree(self.dest / 'sys', ignore_errors=True)
         for cpu in range(cpus):
-            sizes = {'topology/thread_siblings_list': 2}
+            sizes = {'topology/thread_siblings_list': threads}
             if per_l3:
                 sizes['cache/index3/shared_cpu_list'] = per_l3
             for name, size in sizes.items():
                 path = self.dest / f'sys/devices/system/cpu/cpu{cpu}' / name
                 path.parent.mkdir(parents=True)
                 first = cpu - cpu % size
-                path.write_text(f'{first}-{first + size - 1}\n')
+                last = f'-{first + size - 1}' if size > 1 else ''
+                path.write_text(f'{first}{last}\n')
 
     def run_phases(self, services, *phases, status=0, **settings):
         env = {
@@ -73,6 +76,7 @@ class PluginTest(unittest.TestCase):
             'GLANCE_BIN_DIR': self.dest / 'bin',
             'NOVA_CONF': self.dest / 'nova.conf',
             'NOVA_CPU_CONF': self.dest / 'nova-cpu.conf',
+            'NOVA_EPYC_LINK': self.dest / 'nova-epyc-link',
             'NOVA_EPYC_SYSFS': self.dest / 'sys',
             'NOVA_FILTERS': 'ComputeFilter',
             'REGION_NAME': 'RegionOne',
@@ -114,6 +118,12 @@ class PluginTest(unittest.TestCase):
         ):
             self.assertEqual(expected, self.option('filter_scheduler', name))
 
+    def assert_tempest(self, hosts):
+        for name, expected in ('require_pinning', ['True']), ('hosts', hosts):
+            self.assertEqual(
+                expected, self.option('epyc', name, 'tempest.conf')
+            )
+
     def test_all_in_one(self):
         self.machine(cpus=32, per_l3=4)
         self.run_phases(ALL_IN_ONE, *STACK)
@@ -141,7 +151,7 @@ class PluginTest(unittest.TestCase):
         self.run_phases(CONTROLLER, *STACK, VIRT_DRIVER='ironic')
         self.assert_scheduler([ALL_FILTERS, FILTER], [ALL_WEIGHERS, WEIGHER])
         self.assertEqual([[], []], self.cpu_sets())
-        self.assertFalse((self.dest / 'tempest.conf').exists())
+        self.assert_tempest(hosts=[])
 
     def test_subnode(self):
         self.machine(cpus=8, per_l3=4)
@@ -156,18 +166,28 @@ class PluginTest(unittest.TestCase):
 
     def test_node_without_nova_gets_no_nova_conf(self):
         self.run_phases('tempest', 'stack post-config', 'stack test-config')
-        self.assertEqual([], list(self.dest.glob('*.conf')))
+        self.assertEqual([], list(self.dest.glob('nova*.conf')))
 
-    def test_machine_with_one_l3_is_split_by_cores(self):
-        self.machine(cpus=8, per_l3=8)
-        self.run_phases(SUBNODE, *STACK)
-        self.assertEqual([['0-1'], ['2-3,4-5,6-7']], self.cpu_sets())
+    def test_default_cpu_sets_of_small_machines(self):
+        # CPUs, CPUs in an L3 domain, threads; shared, dedicated, L3 domains.
+        for *shape, shared, dedicated, domains in (
+            (8, 1, 1, '0,1,2,3', '4,5,6,7', '0 1 2 3 4 5 6 7'),
+            (8, 8, 1, '0,1,2,3', '4,5,6,7', '0-7'),
+            (8, 8, 2, '0-1,2-3', '4-5,6-7', '0-7'),
+            (12, 12, 2, '0-1,2-3', '4-5,6-7,8-9,10-11', '0-11'),
+            (4, 4, 1, '0,1', '2,3', '0-3'),
+            (2, 2, 1, '0', '1', '0-1'),
+        ):
+            self.machine(*shape)
+            self.run_phases(f'{SUBNODE},tempest', *STACK)
+            self.assertEqual([[shared], [dedicated]], self.cpu_sets(), shape)
+            self.assert_tempest(hosts=[f'default {dedicated} {domains}'])
 
     def test_single_core_stays_shared(self):
         self.machine(cpus=2, per_l3=None)
         self.run_phases(ALL_IN_ONE, *STACK)
         self.assertEqual([['0-1'], []], self.cpu_sets())
-        self.assertFalse((self.dest / 'tempest.conf').exists())
+        self.assert_tempest(hosts=[])
 
     def test_given_cpu_set_reaches_nova_and_tempest(self):
         self.machine(cpus=16, per_l3=4)
@@ -233,6 +253,19 @@ class PluginTest(unittest.TestCase):
         self.assertEqual(
             [ALL_FILTERS], self.option('filter_scheduler', 'available_filters')
         )
+
+    def test_command_is_linked_until_clean(self):
+        link = self.dest / 'nova-epyc-link'
+        self.run_phases(SUBNODE, 'stack install', GLOBAL_VENV='True')
+        self.assertEqual(self.dest / 'bin/nova-epyc', link.readlink())
+        self.run_phases(SUBNODE, 'unstack', 'clean', GLOBAL_VENV='True')
+        self.assertFalse(link.is_symlink())
+
+    def test_command_that_pip_put_on_the_path_is_left_to_pip(self):
+        script = self.dest / 'nova-epyc-link'
+        script.write_text('from pip')
+        self.run_phases(SUBNODE, 'stack install', 'clean', GLOBAL_VENV='False')
+        self.assertEqual('from pip', script.read_text())
 
     def test_clean_uninstalls_even_if_never_stacked(self):
         self.run_phases(ALL_IN_ONE, 'unstack', 'clean', GLOBAL_VENV='True')
