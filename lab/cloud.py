@@ -3,12 +3,12 @@
 
 from collections.abc import Iterator, Mapping
 import contextlib
-from importlib import metadata
+import functools
+import importlib
 import io
 import json
 import logging
 import shlex
-import signal
 from typing import Any
 import uuid
 
@@ -31,32 +31,36 @@ CCX = {**DEDICATED, 'hw:l3_pinning': 'ccx'}
 _API_VERSION = '--os-compute-api-version=2.95'
 
 
-def openstack(*arguments: str) -> str:
-    """Run the client and return what it printed.
-
-    It runs in this process, because its imports take most of its time.
-    """
-    [command] = metadata.entry_points(
-        group='console_scripts', name='openstack'
+@functools.cache
+def _client() -> Any:
+    """Return the ``openstack`` client, started and logged in."""
+    # Not at the top, because stopping the lab needs no client.
+    client = importlib.import_module('openstackclient.shell').OpenStackShell()
+    client.stdout = io.StringIO()
+    errors.require(
+        not client.run([_API_VERSION, 'token', 'issue']), 'cannot log in'
     )
-    with (
-        contextlib.redirect_stdout(io.StringIO()) as output,
-        contextlib.redirect_stderr(io.StringIO()) as complaints,
-    ):
+    return client
+
+
+def openstack(*arguments: str) -> str:
+    """Run a command of the client, and return what it printed."""
+    # One client serves every command, as in its interactive mode, because
+    # starting it and logging in cost more than most commands do.
+    client = _client()
+    client.stdout, complaints = io.StringIO(), io.StringIO()
+    logging.getLogger().handlers = [logging.StreamHandler(complaints)]
+    with contextlib.redirect_stderr(complaints):
         try:
-            status = command.load()([_API_VERSION, *arguments])
+            status = client.run_subcommand(list(arguments))
         except SystemExit as exc:
             status = exc.code
-    # Each call adds a handler of its own.
-    logging.getLogger().handlers.clear()
-    if status == 128 + signal.SIGINT:
-        raise KeyboardInterrupt
     errors.require(
         not status,
         f'openstack {shlex.join(arguments)} exited with {status}:\n'
         f'{complaints.getvalue()[-3000:]}',
     )
-    return output.getvalue()
+    return str(client.stdout.getvalue())
 
 
 def openstack_json(*arguments: str) -> Any:

@@ -51,7 +51,7 @@ def keystone() -> Config:
     """Return keystone.conf."""
     return {
         'database': {'connection': database_url('keystone')},
-        # bcrypt's minimum. The client logs in afresh at every call.
+        # bcrypt's minimum. Tempest makes users for each class of tests.
         'identity': {'password_hash_rounds': 4},
         'token': {'expiration': 86400},
         'cache': {'enabled': True, 'backend': 'dogpile.cache.memory'},
@@ -141,6 +141,8 @@ def nova_compute(machine: machines.Machine, state: pathlib.Path) -> Config:
             shutdown_timeout=0,
             # Scenarios wait for this audit; see ``Workspace.clear``.
             update_resources_interval=20,
+            # By default a new process may wait a minute to begin its audits.
+            periodic_fuzzy_delay=0,
             # Guest disks are tiny, but their flavors must claim 1 GiB.
             initial_disk_allocation_ratio=100,
         ),

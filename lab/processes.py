@@ -104,6 +104,7 @@ def wait_for(
     :param daemon: give up at once, showing its log, if this daemon exits.
     """
     deadline = time.monotonic() + timeout
+    pause = 0.02
     while not (result := probe()):
         if daemon and not is_running(daemon):
             log = (layout.LOGS / f'{daemon}.log').read_text(errors='replace')
@@ -111,7 +112,8 @@ def wait_for(
         errors.require(
             time.monotonic() < deadline, f'waited {timeout} s for {what}'
         )
-        time.sleep(0.25)
+        time.sleep(pause)
+        pause = min(0.25, pause * 1.25)
     return result
 
 

@@ -6,6 +6,7 @@ own reader is one of the things under test.
 """
 
 import dataclasses
+import functools
 import json
 from typing import Any
 
@@ -33,18 +34,21 @@ class Guest:
         return self.fenced.union(self.pins.values())
 
 
+@functools.cache
+def _connection(database: str) -> Any:
+    return pymysql.connect(
+        host='127.0.0.1',
+        user='lab',
+        password=layout.PASSWORD,
+        database=database,
+        ssl_disabled=True,
+        # Or every query would see the database as the first one did.
+        autocommit=True,
+    )
+
+
 def _query(database: str, sql: str, *values: object) -> list[tuple[Any, ...]]:
-    with (
-        pymysql.connect(
-            host='127.0.0.1',
-            user='lab',
-            password=layout.PASSWORD,
-            database=database,
-            # Or every connection loads the system's certificates first.
-            ssl_disabled=True,
-        ) as connection,
-        connection.cursor() as cursor,
-    ):
+    with _connection(database).cursor() as cursor:
         cursor.execute(sql, values)
         return list(cursor.fetchall())
 
