@@ -3,6 +3,7 @@
 
 from concurrent import futures
 import pathlib
+import shlex
 import shutil
 import sys
 
@@ -25,7 +26,7 @@ _DATABASES = (
 
 
 def start() -> None:
-    """Return once every API answers."""
+    """Start all that Nova's services need, and wait until it answers."""
     etc = pathlib.Path('/etc')
     config.write(etc / 'keystone/keystone.conf', config.keystone())
     config.write(etc / 'glance/glance-api.conf', config.glance())
@@ -40,6 +41,10 @@ def start() -> None:
         for future in [pool.submit(step) for step in steps]:
             future.result()
     processes.wait_for_port('rabbitmq', 5672)
+
+
+def start_nova() -> None:
+    """Start Nova's controllers, and wait until its API answers."""
     processes.start('nova-conductor', ['nova-conductor'])
     processes.start('nova-scheduler', ['nova-scheduler'])
     _serve('nova-api', 'compute', 'nova.wsgi.osapi_compute')
@@ -104,18 +109,19 @@ def _serve(name: str, service_type: str, module: str) -> None:
     processes.wait_for(f'{name} to answer', answers, daemon=name)
 
 
+def _manage(program: str, *lines: str) -> None:
+    processes.run([sys.executable, '-P', '-m', 'lab.manage', program, *lines])
+
+
 def _start_keystone() -> None:
-    owner = ('--keystone-user=root', '--keystone-group=root')
-    processes.run(['keystone-manage', 'db_sync'])
-    processes.run(['keystone-manage', 'fernet_setup', *owner])
-    processes.run(
-        [
-            *('keystone-manage', 'bootstrap'),
-            f'--bootstrap-password={layout.PASSWORD}',
-            f'--bootstrap-region-id={layout.REGION}',
-            f'--bootstrap-public-url={layout.endpoint("identity")}',
-            f'--bootstrap-internal-url={layout.endpoint("identity")}',
-        ]
+    url = layout.endpoint('identity')
+    _manage(
+        'keystone-manage',
+        'db_sync',
+        'fernet_setup --keystone-user=root --keystone-group=root',
+        f'bootstrap --bootstrap-password={layout.PASSWORD} '
+        f'--bootstrap-region-id={layout.REGION} '
+        f'--bootstrap-public-url={url} --bootstrap-internal-url={url}',
     )
     _serve('keystone', 'identity', 'keystone.wsgi.api')
     identity = utils.ensure_service_version(
@@ -139,15 +145,8 @@ def _start_keystone() -> None:
 
 
 def _start_glance() -> None:
-    processes.run(['glance-manage', 'db', 'sync'])
-    processes.run(
-        [
-            'glance-manage',
-            'db',
-            'load_metadefs',
-            layout.SOURCE / 'etc/metadefs',
-        ]
-    )
+    metadefs = shlex.quote(str(layout.SOURCE / 'etc/metadefs'))
+    _manage('glance-manage', 'db sync', f'db load_metadefs {metadefs}')
     _serve('glance', 'image', 'glance.wsgi.api')
 
 
@@ -158,7 +157,10 @@ def _start_placement() -> None:
 
 def _create_cells() -> None:
     cell0 = f'--database_connection={config.database_url("nova_cell0")}'
-    processes.run(['nova-manage', 'api_db', 'sync'])
-    processes.run(['nova-manage', 'cell_v2', 'map_cell0', cell0])
-    processes.run(['nova-manage', 'cell_v2', 'create_cell', '--name=cell1'])
-    processes.run(['nova-manage', 'db', 'sync'])
+    _manage(
+        'nova-manage',
+        'api_db sync',
+        f'cell_v2 map_cell0 {cell0}',
+        'cell_v2 create_cell --name=cell1',
+        'db sync',
+    )

@@ -5,9 +5,11 @@ A host is a mount and a UTS namespace inside the sandbox, in which the usual
 paths lead to its own files and /sys describes its machine.
 """
 
+from collections.abc import Collection
 import contextlib
 import os
 import pathlib
+import shutil
 import uuid
 
 import libvirt
@@ -110,8 +112,8 @@ def _configure(machine: machines.Machine) -> None:
     )
 
 
-def start_hypervisors() -> None:
-    """Create every host and start its libvirtd."""
+def build_fakes() -> None:
+    """Compile the preloaded libraries, and write QEMU's wrapper."""
     for fake in ('affinity', 'kvm_features', 'shared_storage'):
         processes.run(
             [
@@ -121,17 +123,35 @@ def start_hypervisors() -> None:
             ]
         )
     emulator.install(layout.RUN / 'bin')
-    for machine in machines.ALL.values():
+
+
+def start_hypervisors(new: Collection[machines.Machine]) -> None:
+    """Create hosts, and wait until the libvirtd of each listens."""
+    for machine in new:
         _create(machine)
         _start_libvirt(machine)
-    for machine in machines.ALL.values():
+    for machine in new:
         daemon = f'{machine.name}-libvirtd'
         processes.wait_for_port(daemon, 16509, machine.address)
 
 
+def remove(machine: machines.Machine) -> None:
+    """Kill the daemons of a host that has no guests, and delete its files."""
+    for suffix in ('-nova-compute', '-libvirtd', '-virtlogd', ''):
+        if processes.is_running(machine.name + suffix):
+            processes.kill(machine.name + suffix)
+    shutil.rmtree(layout.RUN / machine.name)
+
+
 def _create(machine: machines.Machine) -> None:
     root = layout.RUN / machine.name
-    sysfs.write(machine, root / 'sys/devices/system')
+    system = root / 'sys/devices/system'
+    sysfs.write(machine, system)
+    for cpu in machine.cpus.values():
+        package = system / f'cpu/cpu{cpu.id}/topology/physical_package_id'
+        package.write_text(f'{cpu.socket}\n')
+    with open('/etc/hosts', 'a') as names:
+        names.write(f'{machine.address} {machine.name}\n')
     _configure(machine)
     etc = root / 'etc/libvirt'
     etc.mkdir()

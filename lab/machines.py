@@ -18,11 +18,12 @@ class Cpu:
     node: int
     l3: int
     core: int
+    socket: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-    """A compute host, with one NUMA node per socket."""
+    """A compute host."""
 
     name: str
     address: str
@@ -61,8 +62,8 @@ def _two_socket_epyc(
 ) -> Machine:
     """Describe 2 x 64 cores with SMT, keeping each socket's first CCX."""
     cpus = {
-        n: Cpu(n, n % 128 // 64, n % 128 // cores_per_ccx, n % 128)
-        for n in range(256)
+        n: Cpu(n, core // 64, core // cores_per_ccx, core, socket=core // 64)
+        for n, core in enumerate([*range(128)] * 2)
     }
     dedicated = frozenset(n for n in cpus if n % 64 >= cores_per_ccx)
     return Machine(name, address, cpus, dedicated, ccx_per_ccd, simulated=True)
@@ -71,7 +72,7 @@ def _two_socket_epyc(
 def _real_cpus(name: str, address: str) -> Machine:
     """Describe two of this machine's CPUs as an L3 domain each."""
     ids = sorted(os.sched_getaffinity(0))[:2]
-    cpus = {n: Cpu(n, node=0, l3=n, core=n) for n in ids}
+    cpus = {n: Cpu(n, node=0, l3=n, core=n, socket=0) for n in ids}
     return Machine(
         name,
         address,
@@ -84,10 +85,38 @@ def _real_cpus(name: str, address: str) -> Machine:
     )
 
 
+def _zuul_node(name: str, address: str, *, sockets: int) -> Machine:
+    """Describe a VM of 8 vCPUs, with the devstack plugin's CPU sets."""
+    socket_of = [n * sockets // 8 for n in range(8)]
+    cpus = {
+        n: Cpu(n, node=0, l3=socket, core=n, socket=socket)
+        for n, socket in enumerate(socket_of)
+    }
+    return Machine(
+        name,
+        address,
+        cpus,
+        frozenset(range(4, 8)),
+        ccx_per_ccd=1,
+        simulated=True,
+        guest_cpu_model='Nehalem',
+    )
+
+
 #: 2 x EPYC 7742, the reference host.
 ROME = _two_socket_epyc('rome', '127.0.0.11', cores_per_ccx=4, ccx_per_ccd=2)
 #: 2 x EPYC 7763.
 MILAN = _two_socket_epyc('milan', '127.0.0.12', cores_per_ccx=8, ccx_per_ccd=1)
 METAL = _real_cpus('metal', '127.0.0.13')
 
+#: The hosts that are in the cloud for as long as the lab is up.
 ALL = {machine.name: machine for machine in (ROME, MILAN, METAL)}
+
+#: Two Zuul nodes as Nova shapes them by default: each vCPU is a socket.
+ZUUL_SOCKETS = [
+    _zuul_node(f'sockets{n}', f'127.0.0.2{n}', sockets=8) for n in (1, 2)
+]
+#: Two Zuul nodes whose vCPUs all share one L3.
+ZUUL_ONE_L3 = [
+    _zuul_node(f'one-l3-{n}', f'127.0.0.3{n}', sockets=1) for n in (1, 2)
+]

@@ -132,7 +132,7 @@ def _environment() -> dict[str, str]:
     }
 
 
-def furnish(addresses: dict[str, str]) -> None:
+def furnish() -> None:
     """From inside, give the sandbox its own /run, /etc and host names."""
     errors.require(is_inside(), 'refusing to mount outside the sandbox')
     processes.run(['ip', 'link', 'set', 'lo', 'up'])
@@ -151,10 +151,7 @@ def furnish(addresses: dict[str, str]) -> None:
         f'workdir={layout.RUN}/etc-work'
     )
     processes.run(['mount', '-t', 'overlay', '-o', overlay, 'lab', '/etc'])
-    names = {'localhost controller': '127.0.0.1', **addresses}
-    pathlib.Path('/etc/hosts').write_text(
-        ''.join(f'{address} {name}\n' for name, address in names.items())
-    )
+    pathlib.Path('/etc/hosts').write_text('127.0.0.1 localhost controller\n')
     if (layout.STACK / 'usr').exists():
         _mount_stack()
 

@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Bring the cloud up inside an empty sandbox."""
 
+from collections.abc import Iterable
+from concurrent import futures
 import functools
 
 from lab import control_plane
@@ -13,24 +15,19 @@ from lab import sandbox
 
 
 def start() -> None:
-    """Return once a server can be booted on every host."""
-    sandbox.furnish({m.name: m.address for m in machines.ALL.values()})
-    processes.say('starting libvirtd on ' + ', '.join(machines.ALL))
-    hosts.start_hypervisors()
-    processes.say(hosts.versions(machines.ROME))
-    processes.say('starting the control plane')
-    control_plane.start()
-    processes.say('starting the compute services')
+    """Start every service, and wait until each host can boot a server."""
+    sandbox.furnish()
+    processes.say('starting libvirtd and the control plane')
+    with futures.ThreadPoolExecutor() as pool:
+        hypervisors = pool.submit(_start_hypervisors)
+        control_plane.start()
+        hypervisors.result()
+    processes.say('starting Nova')
+    control_plane.start_nova()
     for machine in machines.ALL.values():
         hosts.start_compute(machine)
     guests.upload_images()
-    for machine in machines.ALL.values():
-        processes.wait_for(
-            f'{machine.name} to report to Placement',
-            functools.partial(records.has_inventory, machine),
-            daemon=hosts.compute_daemon(machine),
-        )
-    processes.run(['nova-manage', 'cell_v2', 'discover_hosts'])
+    discover(machines.ALL.values())
     for service in ('nova-conductor', 'nova-scheduler'):
         processes.wait_for(
             f'a heartbeat from {service}',
@@ -38,3 +35,20 @@ def start() -> None:
             daemon=service,
         )
     processes.say('the lab is up')
+
+
+def _start_hypervisors() -> None:
+    hosts.build_fakes()
+    hosts.start_hypervisors(machines.ALL.values())
+    processes.say(hosts.versions(machines.ROME))
+
+
+def discover(new: Iterable[machines.Machine]) -> None:
+    """Wait for new hosts to report to Placement, and map them to the cell."""
+    for machine in new:
+        processes.wait_for(
+            f'{machine.name} to report to Placement',
+            functools.partial(records.has_inventory, machine),
+            daemon=hosts.compute_daemon(machine),
+        )
+    processes.run(['nova-manage', 'cell_v2', 'discover_hosts'])

@@ -20,7 +20,8 @@ ALL = {
     'commands': 'commands',
     'defragment': 'defragment',
     'metadefs': 'metadefs',
-    'tempest': 'gate',
+    'tempest': 'tempest_plugin',
+    'zuul-nodes': 'zuul_nodes',
 }
 
 
