@@ -20,7 +20,7 @@ from lab import scenarios
 from lab import startup
 
 
-def _scenario(name: str) -> str:
+def _scenario_name(name: str) -> str:
     if name not in scenarios.ALL:
         known = ', '.join(scenarios.ALL)
         raise argparse.ArgumentTypeError(f'{name!r} is not one of {known}')
@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
         commands.add_parser(name, help=summary).add_argument(
             'scenarios',
             nargs='*',
-            type=_scenario,
+            type=_scenario_name,
             help=f'any of {", ".join(scenarios.ALL)} (default: all)',
         )
     commands.add_parser('up', help='start the lab and leave it up')
@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _inside(args: argparse.Namespace) -> int:
+def _run_in_sandbox(args: argparse.Namespace) -> int:
     if args.action == 'exec':
         prefix = hosts.enter(machines.ALL[args.host]) if args.host else []
         command = [*prefix, 'env', f'--chdir={os.getcwd()}']
@@ -58,7 +58,7 @@ def _inside(args: argparse.Namespace) -> int:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execvp(command[0], [*command, *(words or ['bash'])])
     errors.require(
-        args.action not in ('down', 'status'), 'leave the lab to do that'
+        args.action not in ('down', 'status'), 'run this outside the lab'
     )
     if args.action in ('run', 'up'):
         errors.require(not layout.RUN.exists(), 'the lab is already up')
@@ -68,7 +68,7 @@ def _inside(args: argparse.Namespace) -> int:
     return 0 if scenarios.run(args.scenarios or list(scenarios.ALL)) else 1
 
 
-def _outside(args: argparse.Namespace) -> int:
+def _run_on_machine(args: argparse.Namespace) -> int:
     if args.action == 'status':
         is_up = sandbox.find() is not None
         print('up' if is_up else 'down')
@@ -99,7 +99,9 @@ def main() -> int:
     """Run one command, and return its exit status."""
     args = _parser().parse_args()
     try:
-        return _inside(args) if sandbox.is_inside() else _outside(args)
+        if sandbox.is_inside():
+            return _run_in_sandbox(args)
+        return _run_on_machine(args)
     except errors.LabError as exc:
         print(f'lab: {exc}', file=sys.stderr)
         return 1

@@ -17,11 +17,11 @@ from lab import machines
 from lab import processes
 from lab import records
 
-#: A kernel and an initramfs that report the guest's topology.
+#: The image whose kernel and initramfs report the guest's topology.
 REPORTING_IMAGE = 'topology'
-#: An empty disk, for guests that only need to exist.
+#: The image of an empty disk, for guests that only need to exist.
 BLANK_IMAGE = 'blank'
-#: A boot sector that keeps one vCPU busy.
+#: The image of a boot sector that keeps one vCPU busy.
 BUSY_IMAGE = 'busy'
 
 DEDICATED = {'hw:cpu_policy': 'dedicated'}
@@ -64,7 +64,7 @@ def openstack(*arguments: str) -> str:
 
 
 def openstack_json(*arguments: str) -> Any:
-    """Run the client and return its answer, parsed."""
+    """Run a command of the client, and return its parsed JSON output."""
     return json.loads(openstack(*arguments, '--format=json'))
 
 
@@ -160,10 +160,12 @@ class Workspace:
             openstack('flavor', 'delete', *self._flavors)
         # If a server is deleted soon after a move, Nova frees its CPUs only
         # at the host's next periodic audit.
-        processes.wait_for('the CPUs to be freed', _all_freed, timeout=120)
+        processes.wait_for(
+            'the CPUs to be freed', _all_cpus_freed, timeout=120
+        )
 
 
-def _all_freed() -> bool:
+def _all_cpus_freed() -> bool:
     return all(
         records.pinned_cpus(machine)
         <= {cpu for g in records.guests(machine).values() for cpu in g.cpus}
@@ -173,7 +175,7 @@ def _all_freed() -> bool:
 
 @contextlib.contextmanager
 def workspace() -> Iterator[Workspace]:
-    """Lend a workspace, and clear it whatever happens."""
+    """Yield a workspace, and delete its servers and flavors afterwards."""
     space = Workspace()
     try:
         yield space
@@ -182,12 +184,9 @@ def workspace() -> Iterator[Workspace]:
 
 
 def wait_until_idle(server: str) -> str:
-    """Wait until Nova has finished with a server; return its state.
+    """Wait until Nova has finished with a server; return its state."""
 
-    This polls the database. Calls of the client would cost CPU time that
-    the guests need.
-    """
-
+    # Polling the API would cost CPU time that the guests need.
     def idle_state() -> str | None:
         state, task = records.states(server)
         return None if task or state == 'building' else state
@@ -196,7 +195,7 @@ def wait_until_idle(server: str) -> str:
 
 
 def wait_for_state(server: str, expected: str) -> None:
-    """Wait until Nova has finished with a server, which must then be so."""
+    """Wait until Nova has finished with a server, and check its state."""
     state = wait_until_idle(server)
     errors.require(
         state == expected,

@@ -8,7 +8,7 @@ from lab import cpulist
 from lab import layout
 from lab import machines
 
-#: A list repeats its option, as oslo.config's multi-valued options need.
+#: An INI file's options by section. A list value repeats its option.
 Config = dict[str, dict[str, object]]
 
 _CREDENTIALS: dict[str, object] = {
@@ -82,7 +82,7 @@ def placement() -> Config:
 
 
 def _nova(state: pathlib.Path, **defaults: object) -> Config:
-    """Return what every Nova service needs."""
+    """Return the options that every Nova service needs."""
     return {
         'DEFAULT': {
             'transport_url': 'rabbit://guest:guest@127.0.0.1:5672/',
@@ -139,9 +139,9 @@ def nova_compute(machine: machines.Machine, state: pathlib.Path) -> Config:
             instances_path=layout.INSTANCES,
             # The guests have no ACPI daemon to hear a polite shutdown.
             shutdown_timeout=0,
-            # Scenarios wait for this audit; see ``Workspace.clear``.
+            # Scenarios wait for this periodic task; see ``Workspace.clear``.
             update_resources_interval=20,
-            # By default a new process may wait a minute to begin its audits.
+            # By default a new process may wait a minute to begin those tasks.
             periodic_fuzzy_delay=0,
             # Guest disks are tiny, but their flavors must claim 1 GiB.
             initial_disk_allocation_ratio=100,

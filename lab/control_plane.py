@@ -26,7 +26,7 @@ _DATABASES = (
 
 
 def start() -> None:
-    """Start all that Nova's services need, and wait until it answers."""
+    """Start the services that Nova needs, and wait until they answer."""
     etc = pathlib.Path('/etc')
     config.write(etc / 'keystone/keystone.conf', config.keystone())
     config.write(etc / 'glance/glance-api.conf', config.glance())

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 def parse(text: str) -> frozenset[int]:
-    """Return the CPUs in a list."""
+    """Return the CPU ids in a text such as ``0-3,8``."""
     cpus: set[int] = set()
     for part in text.split(','):
         first, _, last = part.partition('-')
@@ -14,7 +14,7 @@ def parse(text: str) -> frozenset[int]:
 
 
 def unparse(cpus: Iterable[int]) -> str:
-    """Return the shortest list of these CPUs."""
+    """Format CPU ids as a text such as ``0-3,8``."""
     members = set(cpus)
     firsts = sorted(n for n in members if n - 1 not in members)
     lasts = sorted(n for n in members if n + 1 not in members)

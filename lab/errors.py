@@ -13,5 +13,5 @@ def require(condition: object, message: str) -> None:
 
 
 def require_equal(what: str, found: object, expected: object) -> None:
-    """Fail, showing both values, unless they are equal."""
+    """Fail, showing both values, unless ``found`` equals ``expected``."""
     require(found == expected, f'{what}: found {found}, expected {expected}')

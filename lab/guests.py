@@ -23,6 +23,7 @@ _KERNEL_ARGUMENTS = (
 # A guest that is stopped in mid-report leaves a beginning with no end.
 _REPORT = re.compile(r'report begin((?:(?!report begin).)*?)report end', re.S)
 
+#: Sets of vCPUs that each share a core, an L3 or a NUMA node.
 Groups = set[frozenset[int]]
 
 
@@ -59,7 +60,8 @@ def upload_images() -> None:
 
 
 def _spinning_sector() -> bytes:
-    """Jump to the jump. Nova refuses a boot sector without a partition."""
+    """Return a boot sector that loops for ever."""
+    # Nova refuses a boot sector without a partition.
     partition = struct.pack('<B3xB3xII', 0x80, 0x83, 1, 2047)
     return (b'\xeb\xfe'.ljust(446, b'\0') + partition).ljust(
         510, b'\0'
@@ -91,7 +93,7 @@ def _upload(
 
 
 def first_view(server: str) -> View:
-    """Wait for a guest that has just been started to report."""
+    """Return a newly started guest's first report of its topology."""
     try:
         return next_view(server, timeout=240)
     except errors.LabError as exc:
@@ -104,7 +106,7 @@ def first_view(server: str) -> View:
 
 
 def next_view(server: str, timeout: float = processes.TIMEOUT) -> View:
-    """Wait for a report that the guest begins after this call."""
+    """Return the first report that a guest begins after this call."""
     # Watching the file is cheap; the answer still comes through the API.
     console = layout.INSTANCES / server / 'console.log'
     offset = console.stat().st_size

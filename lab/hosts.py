@@ -22,7 +22,7 @@ from lab import processes
 from lab.fakes import emulator
 from lab.fakes import sysfs
 
-_PRIVATE = (
+_PER_HOST_PATHS = (
     '/etc/libvirt',
     '/etc/nova',
     '/run/libvirt',
@@ -54,8 +54,8 @@ migration_address = "{address}"
 
 def enter(machine: machines.Machine) -> list[str]:
     """Return the prefix that runs a command on a host."""
-    holder = processes.pid(machine.name)
-    return ['nsenter', f'--target={holder}', '--mount', '--uts']
+    pid = processes.pid(machine.name)
+    return ['nsenter', f'--target={pid}', '--mount', '--uts']
 
 
 def connect(machine: machines.Machine) -> libvirt.virConnect:
@@ -66,7 +66,7 @@ def connect(machine: machines.Machine) -> libvirt.virConnect:
 
 
 def versions(machine: machines.Machine) -> str:
-    """Name the libvirt and the QEMU that a host runs."""
+    """Return the versions of a host's libvirt and QEMU, as text."""
     with contextlib.closing(connect(machine)) as connection:
         numbers = {
             'libvirt': connection.getLibVersion(),
@@ -98,7 +98,7 @@ def start_compute(machine: machines.Machine) -> None:
 
 
 def restart_compute(machine: machines.Machine) -> None:
-    """Kill a host's nova-compute, and start it configured as this says."""
+    """Kill a host's nova-compute, and start it with ``machine``'s options."""
     if processes.is_running(compute_daemon(machine)):
         processes.kill(compute_daemon(machine))
     _configure(machine)
@@ -172,7 +172,7 @@ def _create(machine: machines.Machine) -> None:
     )
     on_host = enter(machine)
     processes.run([*on_host, 'hostname', machine.name])
-    binds = {path: root / path.lstrip('/') for path in _PRIVATE}
+    binds = {path: root / path.lstrip('/') for path in _PER_HOST_PATHS}
     binds['/var/log/libvirt'] = layout.LOGS / f'{machine.name}-libvirt'
     for target, source in binds.items():
         source.mkdir(parents=True, exist_ok=True)

@@ -13,9 +13,9 @@ from lab import errors
 from lab import hosts
 from lab import machines
 
-#: What is tried in place of a model that this libvirt or QEMU lacks. libvirt
+#: The CPU model to try in place of each that libvirt or QEMU lacks. libvirt
 #: checks Turin in the way that it checks a versioned model.
-_STAND_INS = {
+_FALLBACK_MODELS = {
     'EPYC-Turin': 'EPYC-Genoa-v1',
     'EPYC-Genoa-v1': 'EPYC-Genoa',
     'EPYC-Genoa': 'EPYC-Milan',
@@ -25,7 +25,7 @@ _STRICT_MODEL = re.compile(r'EPYC-Turin|.*-v[0-9]+')
 
 
 class Judge:
-    """A host's libvirtd, and what had to be changed to suit this machine."""
+    """Checks domain XML on a libvirtd, and counts changes made to the XML."""
 
     def __init__(self, machine: machines.Machine) -> None:
         self._machine = machine
@@ -40,7 +40,7 @@ class Judge:
         self._connection.close()
 
     def convert(self, name: str, xml: str) -> str:
-        """Define a domain, and return the command line of what was kept."""
+        """Define a domain from XML, and return its QEMU command line."""
         domain = etree.fromstring(xml)
         self._adapt(domain)
         try:
@@ -91,7 +91,7 @@ class Judge:
         self._accepted_cpus.add(kind)
 
     def _adapt(self, domain: etree._Element) -> None:
-        """Change only what depends on this machine, or on libvirt's age."""
+        """Change the parts of a domain that this machine cannot serve."""
         if not self._has_kvm:
             domain.set('type', 'qemu')
             self.changes['KVM replaced by emulation'] += 1
@@ -102,8 +102,8 @@ class Judge:
             cpu.set('check', 'none')
         for model in domain.iterfind('cpu/model'):
             name = model.text or ''
-            while name in _STAND_INS and name not in self.models:
-                name = _STAND_INS[name]
+            while name in _FALLBACK_MODELS and name not in self.models:
+                name = _FALLBACK_MODELS[name]
             if name != model.text:
                 self.changes[f'{model.text} replaced by {name}'] += 1
                 model.text = name

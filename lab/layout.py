@@ -9,13 +9,13 @@ LAB = pathlib.Path(__file__).resolve().parent
 SOURCE = LAB.parent
 VENV = pathlib.Path(sys.prefix)
 
-#: Kept from one run to the next.
+#: The lab's directory, which is kept from one run to the next.
 ROOT = pathlib.Path(os.environ.get('NOVA_EPYC_LAB_DIR', VENV.parent))
-#: Holds the guests' kernel, and any files that replace the machine's /usr.
+#: The directory of the guests' kernel, and of files that replace /usr's.
 STACK = ROOT / 'stacks' / os.environ['NOVA_EPYC_LAB_STACK']
 KERNEL = STACK / 'vmlinuz'
 SANDBOX_RECORD = ROOT / 'sandbox.json'
-#: Emptied when the lab starts, and left for reading when it stops.
+#: The directory of logs, which is emptied when the lab starts.
 LOGS = ROOT / 'logs'
 
 #: The variable that names a directory of domain XML saved by the tests.
@@ -25,7 +25,7 @@ XML_DIR = 'NOVA_EPYC_XML_DIR'
 RUN = pathlib.Path('/run/lab')
 INSTANCES = RUN / 'instances'
 
-#: Guards nothing: the services listen in a private network namespace.
+#: Every password. The services listen only in a private network namespace.
 PASSWORD = 'lab'
 REGION = 'RegionOne'
 

@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """The lab's compute hosts.
 
-These descriptions are what the scenarios judge the product by, so they owe
-nothing to its own topology code.
+The scenarios check the product against these descriptions, so they use none
+of its topology code.
 """
 
 from collections.abc import Iterable
@@ -32,7 +32,7 @@ class Machine:
     ccx_per_ccd: int
     #: Whether the CPUs are made up, so that nothing can be pinned to them.
     simulated: bool
-    #: Rome is the oldest simulated host, so guests can move both ways.
+    #: ``[libvirt] cpu_models``. With the oldest EPYC, guests move both ways.
     guest_cpu_model: str = 'EPYC-Rome'
     #: ``[epyc] l3_affinity``.
     l3_affinity: str = 'flavor'
@@ -52,7 +52,7 @@ class Machine:
         return 10 if node == other else 32
 
     def sharing(self, level: str, cpus: Iterable[int]) -> set[int]:
-        """Return every CPU in the same core, l3 or node as one of these."""
+        """Return the CPUs that share a core, l3 or node with ``cpus``."""
         units = {getattr(self.cpus[cpu], level) for cpu in cpus}
         return {c.id for c in self.cpus.values() if getattr(c, level) in units}
 
@@ -60,7 +60,7 @@ class Machine:
 def _two_socket_epyc(
     name: str, address: str, *, cores_per_ccx: int, ccx_per_ccd: int
 ) -> Machine:
-    """Describe 2 x 64 cores with SMT, keeping each socket's first CCX."""
+    """Describe 2 x 64 cores with SMT; each socket's first CCX is shared."""
     cpus = {
         n: Cpu(n, core // 64, core // cores_per_ccx, core, socket=core // 64)
         for n, core in enumerate([*range(128)] * 2)
@@ -107,6 +107,7 @@ def _zuul_node(name: str, address: str, *, sockets: int) -> Machine:
 ROME = _two_socket_epyc('rome', '127.0.0.11', cores_per_ccx=4, ccx_per_ccd=2)
 #: 2 x EPYC 7763.
 MILAN = _two_socket_epyc('milan', '127.0.0.12', cores_per_ccx=8, ccx_per_ccd=1)
+#: Two of this machine's own CPUs.
 METAL = _real_cpus('metal', '127.0.0.13')
 
 #: The hosts that are in the cloud for as long as the lab is up.

@@ -21,19 +21,19 @@ from lab import layout
 T = TypeVar('T')
 Command = Sequence[str | os.PathLike[str]]
 
-#: Seconds. Generous, because the lab shares few cores with emulated guests.
+#: Seconds to wait for any step. Emulated guests can make the lab very slow.
 TIMEOUT = 600
 
 
 def say(message: str) -> None:
-    """Report progress."""
+    """Print a message with the time of day."""
     print(time.strftime('%H:%M:%S'), message, flush=True)
 
 
 def attempt(
     command: Command, stdin: str = ''
 ) -> subprocess.CompletedProcess[str]:
-    """Run a command to its end, whatever its exit status."""
+    """Run a command, and return its result whatever its exit status."""
     try:
         return subprocess.run(
             command,
@@ -87,7 +87,7 @@ def is_running(name: str) -> bool:
 
 
 def kill(name: str) -> None:
-    """End a daemon as a crash would, with no chance to tidy up."""
+    """Kill a daemon with SIGKILL, and wait until it has gone."""
     psutil.Process(pid(name)).kill()
     wait_for(f'{name} to die', lambda: not is_running(name))
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Hold libvirt, Nova's records and a guest's own view against each other."""
+"""Compare libvirt's domains, Nova's records and a guest's own view."""
 
 from collections.abc import Iterable
 import contextlib
@@ -16,7 +16,7 @@ from lab import processes
 from lab import records
 
 
-def domain_pins(machine: machines.Machine) -> dict[str, dict[int, int]]:
+def _domain_pins(machine: machines.Machine) -> dict[str, dict[int, int]]:
     """Return the vCPU pins of every domain in a host's libvirt."""
     with contextlib.closing(hosts.connect(machine)) as connection:
         domains = {
@@ -33,25 +33,23 @@ def domain_pins(machine: machines.Machine) -> dict[str, dict[int, int]]:
 
 
 def check_host(machine: machines.Machine) -> None:
-    """Check that no guests of a host overlap, and that nothing has leaked.
-
-    Nova tidies up after it has reported an operation done, the source of a
-    move above all, so the books are given a little time to balance.
-    """
+    """Check that no guests of a host overlap, and that nothing has leaked."""
     check_no_overlap(machine)
     failure = None
 
-    def balanced() -> bool:
+    def records_agree() -> bool:
         nonlocal failure
         try:
-            _check_books(machine)
+            _check_records(machine)
         except errors.LabError as exc:
             failure = exc
             return False
         return True
 
+    # Nova cleans up after it has reported an operation done, above all on the
+    # source of a migration.
     try:
-        processes.wait_for('the books to balance', balanced, timeout=90)
+        processes.wait_for('the records to agree', records_agree, timeout=90)
     except errors.LabError:
         raise errors.LabError(f'{machine.name}: {failure}') from None
 
@@ -66,11 +64,11 @@ def check_no_overlap(machine: machines.Machine) -> None:
         )
 
 
-def _check_books(machine: machines.Machine) -> None:
+def _check_records(machine: machines.Machine) -> None:
     recorded = records.guests(machine)
     errors.require_equal(
         "libvirt's pins",
-        domain_pins(machine),
+        _domain_pins(machine),
         {server: guest.pins for server, guest in recorded.items()},
     )
     errors.require_equal(
@@ -86,7 +84,7 @@ def _check_books(machine: machines.Machine) -> None:
 
 
 def check_owns_l3s(guest: records.Guest, count: int) -> None:
-    """Check that a guest has every CPU of so many L3 domains, and no other."""
+    """Check that a guest has just the CPUs of ``count`` whole L3 domains."""
     machine = guest.machine
     errors.require_equal('L3 domains used', len(vcpus_by(guest, 'l3')), count)
     errors.require_equal(
@@ -96,7 +94,7 @@ def check_owns_l3s(guest: records.Guest, count: int) -> None:
     )
     errors.require(
         guest.cpus <= machine.dedicated,
-        "the guest has some of the host's CPUs",
+        'the guest has CPUs that are not dedicated',
     )
 
 

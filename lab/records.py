@@ -20,7 +20,7 @@ _CELLS = ('nova_cell0', 'nova_cell1')
 
 @dataclasses.dataclass(frozen=True)
 class Guest:
-    """Where Nova believes that a server is."""
+    """A server's host and CPUs, as Nova has recorded them."""
 
     uuid: str
     machine: machines.Machine
@@ -63,7 +63,7 @@ def _numa_cells(topology: str) -> list[dict[str, Any]]:
 
 
 def servers_named(fragment: str) -> list[str]:
-    """Return the scheduled or refused servers with this in their name."""
+    """Return the ids of the servers whose names contain ``fragment``."""
     rows = _query_cells(
         'SELECT uuid FROM instances '
         'WHERE NOT deleted AND LOCATE(%s, display_name) ORDER BY id',
@@ -89,7 +89,7 @@ def fault(server: str) -> str:
 
 
 def migration_status(server: str) -> str:
-    """Return the status of a server's latest move."""
+    """Return the status of a server's latest migration."""
     rows = _query_cells(
         'SELECT status FROM migrations WHERE instance_uuid = %s ORDER BY id',
         server,
@@ -142,18 +142,6 @@ def allocations(machine: machines.Machine) -> dict[str, int]:
         machine.name,
     )
     return dict(rows)
-
-
-def has_inventory(machine: machines.Machine) -> bool:
-    """Tell whether a host has reported its resources to Placement."""
-    return bool(
-        _query(
-            'placement',
-            'SELECT 1 FROM inventories JOIN resource_providers p '
-            'ON p.id = resource_provider_id WHERE p.name = %s',
-            machine.name,
-        )
-    )
 
 
 def cpu_inventory(machine: machines.Machine) -> dict[str, int]:

@@ -56,14 +56,16 @@ def create(*, outlive_caller: bool) -> None:
     errors.require(find() is None, 'the lab is already up')
     shutil.rmtree(layout.LOGS, ignore_errors=True)
     layout.LOGS.mkdir(parents=True)
-    tether = [] if outlive_caller else ['setpriv', '--pdeathsig', 'KILL']
+    die_with_caller = (
+        [] if outlive_caller else ['setpriv', '--pdeathsig', 'KILL']
+    )
     unshare = ['unshare', *_NAMESPACES, '--mount-proc', '--kill-child']
     # A first process that ignores SIGCHLD has the kernel reap its orphans.
     init = ['env', '--ignore-signal=CHLD', 'sleep', 'infinity']
     log = layout.LOGS / 'sandbox.log'
     with log.open('wb') as output:
         holder = psutil.Popen(
-            [*tether, *unshare, *init],
+            [*die_with_caller, *unshare, *init],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -132,8 +134,8 @@ def _environment() -> dict[str, str]:
     }
 
 
-def furnish() -> None:
-    """From inside, give the sandbox its own /run, /etc and host names."""
+def set_up() -> None:
+    """Give the sandbox its own /run, /etc and host name, from inside it."""
     errors.require(is_inside(), 'refusing to mount outside the sandbox')
     processes.run(['ip', 'link', 'set', 'lo', 'up'])
     processes.run(['hostname', 'controller'])

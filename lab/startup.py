@@ -16,7 +16,7 @@ from lab import sandbox
 
 def start() -> None:
     """Start every service, and wait until each host can boot a server."""
-    sandbox.furnish()
+    sandbox.set_up()
     processes.say('starting libvirtd and the control plane')
     with futures.ThreadPoolExecutor() as pool:
         hypervisors = pool.submit(_start_hypervisors)
@@ -48,7 +48,7 @@ def discover(new: Iterable[machines.Machine]) -> None:
     for machine in new:
         processes.wait_for(
             f'{machine.name} to report to Placement',
-            functools.partial(records.has_inventory, machine),
+            functools.partial(records.cpu_inventory, machine),
             daemon=hosts.compute_daemon(machine),
         )
     processes.run(['nova-manage', 'cell_v2', 'discover_hosts'])

@@ -11,7 +11,7 @@ from lab import errors
 
 
 def qemu(server: str) -> int:
-    """Return the process id, which is also that of the emulator thread."""
+    """Return the pid of a server's QEMU, which is its emulator thread too."""
     found = [
         process.pid
         for process in psutil.process_iter(['name', 'cmdline'])
@@ -23,16 +23,16 @@ def qemu(server: str) -> int:
 
 
 def vcpus(server: str) -> dict[int, int]:
-    """Return the thread id of each vCPU."""
-    return _named(server, r'CPU (\d+)/')
+    """Return the thread id of each of a server's vCPUs."""
+    return _threads_named(server, r'CPU (\d+)/')
 
 
 def iothreads(server: str) -> dict[int, int]:
-    """Return the thread id of each I/O thread."""
-    return _named(server, r'IO iothread(\d+)')
+    """Return the thread id of each of a server's I/O threads."""
+    return _threads_named(server, r'IO iothread(\d+)')
 
 
-def _named(server: str, pattern: str) -> dict[int, int]:
+def _threads_named(server: str, pattern: str) -> dict[int, int]:
     found: dict[int, int] = {}
     tasks = pathlib.Path(f'/proc/{qemu(server)}/task').iterdir()
     # A worker starts with the name of the thread that made it, and later.

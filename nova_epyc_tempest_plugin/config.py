@@ -25,7 +25,7 @@ OPTIONS = [
         'hostname, its cpu_dedicated_set, and the CPUs of each of its L3 '
         'domains, separated by spaces, as in "cmp1 4-11 0-3 4-7 8-11". Give '
         'the option once for each host. The name "default" stands for every '
-        'host that is not named. Without it, the tests that judge L3 domains '
+        'host that is not named. Without it, the tests that check L3 domains '
         'are skipped.',
     ),
 ]

@@ -1,11 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Reads ``[epyc] hosts``: the L3 domains that a guest could own."""
+"""Parse ``[epyc] hosts`` into the L3 domains that a guest could own."""
 
 from collections.abc import Iterable
 import re
 
+#: The name that stands for every host without a line of its own.
 DEFAULT = 'default'
 
+#: The CPUs of each of a host's L3 domains.
 Domains = list[frozenset[int]]
 
 _RANGE = re.compile(r'(\^?)([0-9]{1,5})(?:-([0-9]{1,5}))?')
@@ -32,7 +34,7 @@ def parse(lines: Iterable[str]) -> dict[str, Domains]:
 
 
 def _cpus(text: str) -> frozenset[int]:
-    """Read a CPU set as nova.conf spells it, such as ``0-7,^2``."""
+    """Return the CPU ids in a set from nova.conf, such as ``0-7,^2``."""
     included: set[int] = set()
     excluded: set[int] = set()
     for part in text.split(','):

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What the lab shows. Each scenario leaves the cloud as it found it."""
+"""The lab's scenarios. Each leaves the cloud as it found it."""
 
 from collections.abc import Sequence
 import importlib
@@ -8,8 +8,8 @@ import time
 from lab import errors
 from lab import processes
 
-#: Each name's module, which has a ``run`` function. They are imported late,
-#: so that the lab can be stopped whatever state the product is in.
+#: The module of each scenario, which has a ``run`` function. It is imported
+#: late, so that the lab can be stopped even if the product is broken.
 ALL = {
     'guest-view': 'guest_view',
     'real-pins': 'real_pins',

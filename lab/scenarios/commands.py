@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The operator's cloud commands give answers that the real cloud bears out."""
+"""The real cloud does what the ``nova-epyc`` commands say that it will."""
 
 import json
 from typing import Any
@@ -19,7 +19,7 @@ _FROM_SNAPSHOT = f'--snapshot={_SNAPSHOT}'
 
 
 def run() -> None:
-    """Put two guests on Milan, and ask about them."""
+    """Boot two guests on Milan, and check each command against the cloud."""
     with cloud.workspace() as space:
         [small] = space.boot(space.flavor('small', 2, cloud.CCX), _HOST)
         # Its die has eight cores, which no Rome CCX can hold.
@@ -30,10 +30,12 @@ def run() -> None:
         _audit(small)
         _drain(live=small, cold=large)
         _capacity_and_explain(space, wide)
-        errors.require_equal('findings in a full cloud', _ask('audit'), [])
+        errors.require_equal(
+            'findings in a full cloud', _nova_epyc('audit'), []
+        )
 
 
-def _ask(
+def _nova_epyc(
     *arguments: str, status: int = 0, on: machines.Machine | None = None
 ) -> Any:
     prefix = hosts.enter(on) if on else []
@@ -53,20 +55,20 @@ def _snapshot() -> None:
         errors.require(secret not in text, f'the snapshot holds {secret}')
     errors.require_equal(
         'capacity from the snapshot',
-        _ask('capacity', _FROM_SNAPSHOT),
-        _ask('capacity'),
+        _nova_epyc('capacity', _FROM_SNAPSHOT),
+        _nova_epyc('capacity'),
     )
     processes.say('snapshot: it answers as the live cloud does')
 
 
 def _audit(server: str) -> None:
-    """A compute node has no database, so it audits from the snapshot."""
+    # A compute node has no database, so it audits from the snapshot.
     audit = ('audit', '--libvirt', _FROM_SNAPSHOT)
-    errors.require_equal('findings', _ask(*audit, on=_HOST), [])
+    errors.require_equal('findings', _nova_epyc(*audit, on=_HOST), [])
     true_cpu = records.guests(_HOST)[server].pins[0]
     pin = [*hosts.enter(_HOST), 'virsh', 'vcpupin', server, '0']
     processes.run([*pin, '0'])
-    findings = _ask(*audit, on=_HOST, status=1)
+    findings = _nova_epyc(*audit, on=_HOST, status=1)
     processes.run([*pin, str(true_cpu)])
     errors.require_equal(
         'guests found', {each['guest'] for each in findings}, {server}
@@ -80,7 +82,7 @@ def _drain(live: str, cold: str) -> None:
         'the plan',
         {
             step['guest']: (step['method'], step['destination'])
-            for step in _ask('drain', _HOST.name)
+            for step in _nova_epyc('drain', _HOST.name)
         },
         {live: ('live', target.name), cold: ('cold', target.name)},
     )
@@ -103,7 +105,7 @@ def _drain(live: str, cold: str) -> None:
 
 
 def _capacity_and_explain(space: cloud.Workspace, flavor: str) -> None:
-    rows = _ask('capacity', '--scope=host', f'--flavor={flavor}')
+    rows = _nova_epyc('capacity', '--scope=host', f'--flavor={flavor}')
     for row in rows:
         guests = records.guests(machines.ALL[row['name']]).values()
         errors.require_equal(
@@ -117,7 +119,11 @@ def _capacity_and_explain(space: cloud.Workspace, flavor: str) -> None:
     fits = {row['name']: row[f'fits:{flavor}'] for row in rows}
     errors.require_equal(
         'hosts that would take it',
-        {a['host'] for a in _ask('explain', flavor) if a['code'] == 'fits'},
+        {
+            a['host']
+            for a in _nova_epyc('explain', flavor)
+            if a['code'] == 'fits'
+        },
         {machines.ROME.name, machines.MILAN.name},
     )
 
@@ -131,8 +137,8 @@ def _capacity_and_explain(space: cloud.Workspace, flavor: str) -> None:
         },
         fits,
     )
-    processes.say(f'capacity: Nova booted {fits}, as foretold, and no more')
-    answers = _ask('explain', flavor, status=1)
+    processes.say(f'capacity: Nova booted {fits}, as predicted, and no more')
+    answers = _nova_epyc('explain', flavor, status=1)
     errors.require_equal(
         'hosts explained', {a['host'] for a in answers}, set(machines.ALL)
     )

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A compute service killed among boots comes back with its books in order."""
+"""A nova-compute that is killed during boots loses and leaks no CPU."""
 
 import collections
 
@@ -13,7 +13,7 @@ from lab import records
 
 _HOST = machines.MILAN
 _BURST = 10
-#: The host has 16 L3 domains, and keeps two.
+#: How many guests the host holds: one in each dedicated L3 domain.
 _CAPACITY = 14
 
 
@@ -23,13 +23,13 @@ def run() -> None:
         # Each guest fences 14 CPUs, which only Nova's records remember.
         flavor = space.flavor('burst', 2, cloud.CCX)
         servers = space.request(flavor, _HOST, count=_BURST)
-        _crash_among(servers)
+        _kill_during_boots(servers)
 
         states = {server: cloud.wait_until_idle(server) for server in servers}
         counts = dict(collections.Counter(states.values()))
         processes.say(f'after the restart: {counts}')
         # Nova keeps the claims of interrupted builds until they are deleted.
-        # Meanwhile, newcomers must stay clear of those and of the survivors.
+        # Meanwhile, new guests must avoid those CPUs and the active guests'.
         space.boot(flavor, _HOST, count=2)
         promises.check_no_overlap(_HOST)
         space.delete([s for s, state in states.items() if state != 'active'])
@@ -46,7 +46,7 @@ def run() -> None:
     promises.check_host(_HOST)
 
 
-def _crash_among(servers: list[str]) -> None:
+def _kill_during_boots(servers: list[str]) -> None:
     def in_state(state: str) -> set[str]:
         return {s for s in servers if records.states(s)[0] == state}
 

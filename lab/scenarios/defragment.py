@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""``defragment`` wins back CCDs that plain guests have broken."""
+"""``defragment`` frees CCDs that plain guests partly use."""
 
 import json
 
@@ -12,7 +12,7 @@ from lab import records
 
 _SOURCE = machines.ROME
 _DESTINATION = machines.MILAN
-#: It needs all seven whole CCDs of a Rome node, and no Milan node holds it.
+#: Extra specs that need all seven free CCDs of a Rome node, and fit no Milan.
 _WHOLE_NODE = cloud.DEDICATED | {'hw:l3_pinning': 'ccd', 'hw:l3_domains': '14'}
 
 
@@ -47,4 +47,4 @@ def run() -> None:
         space.require_refusal(whole, None)
         for machine in (_SOURCE, _DESTINATION):
             promises.check_host(machine)
-        processes.say('defragment: Nova booted 2, as foretold, and no more')
+        processes.say('defragment: Nova booted 2, as predicted, and no more')

@@ -12,7 +12,7 @@ from nova_epyc.core.flavor import vocabulary
 
 
 def run() -> None:
-    """Ask glance what Horizon asks it, and make a flavor of the answer."""
+    """Read glance's metadefs as Horizon does, and make a flavor of them."""
     offered = _properties('OS::Nova::Flavor')
     errors.require_equal('keys for flavors', set(offered), vocabulary.NAMES)
     errors.require_equal(
@@ -20,7 +20,7 @@ def run() -> None:
     )
     with cloud.workspace() as space:
         space.flavor(
-            'edited', 2, {k: _a_choice(v) for k, v in offered.items()}
+            'edited', 2, {k: _valid_value(v) for k, v in offered.items()}
         )
     processes.say('glance offers ' + ', '.join(sorted(offered)))
 
@@ -40,7 +40,7 @@ def _properties(resource_type: str) -> dict[str, Any]:
     return properties
 
 
-def _a_choice(schema: dict[str, Any]) -> str:
+def _valid_value(schema: dict[str, Any]) -> str:
     if 'enum' in schema:
         return str(schema['enum'][0])
     if schema['type'] == 'integer':

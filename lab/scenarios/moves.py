@@ -15,17 +15,17 @@ _DESTINATION = machines.MILAN
 
 
 def run() -> None:
-    """Move two Rome CCXs into one of Milan's, then grow to two cells."""
+    """Live-migrate a guest from Rome to Milan, then resize it to two cells."""
     with cloud.workspace() as space:
-        # It takes the CPUs that the migrating guest has on its source.
+        # This guest takes the CPUs that the migrating guest has on its source.
         space.boot(space.flavor('neighbour', 2, cloud.CCX), _DESTINATION)
         flavor = space.flavor('before', 12, cloud.CCX, ram=256)
         [server] = space.boot(flavor, _SOURCE, image=cloud.REPORTING_IMAGE)
-        born, guest = _observe('booted', server)
+        view_at_boot, guest = _observe('booted', server)
         promises.check_owns_l3s(guest, count=2)
-        promises.check_view(born, guest)
+        promises.check_view(view_at_boot, guest)
 
-        _live_migrate(server, born)
+        _live_migrate(server, view_at_boot)
 
         specs = cloud.CCX | {'hw:numa_nodes': '2', 'hw:l3_domains': '4'}
         larger = space.flavor('after', 16, specs, ram=256)
@@ -37,7 +37,7 @@ def run() -> None:
         promises.check_view(view, guest)
 
 
-def _live_migrate(server: str, born: guests.View) -> None:
+def _live_migrate(server: str, view_at_boot: guests.View) -> None:
     cloud.openstack(
         *('server', 'migrate', server, '--live-migration'),
         f'--host={_DESTINATION.name}',
@@ -47,7 +47,7 @@ def _live_migrate(server: str, born: guests.View) -> None:
     view, guest = _observe('live-migrated', server)
     errors.require_equal('host', guest.machine.name, _DESTINATION.name)
     # With the boot id, this shows that it is the same running kernel.
-    errors.require_equal("the guest's view", view, born)
+    errors.require_equal("the guest's view", view, view_at_boot)
     promises.check_owns_l3s(guest, count=1)
     # Its two dies now lie in one L3. It is told of less sharing than there
     # is, which is allowed; it must never be told of more.

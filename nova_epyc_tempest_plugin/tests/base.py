@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What the tests share: flavors with extra specs, and servers' pins."""
+"""The tests' base class, which makes flavors and servers and reads pins."""
 
 from collections.abc import Mapping
 import json
@@ -26,10 +26,10 @@ class BaseEpycTest(base.BaseV2ComputeAdminTest):
             raise cls.skipException('nova-epyc is not available')
 
     def flavor(self, vcpus: int, specs: Mapping[str, str]) -> str:
-        """Create a dedicated flavor that can hold the test image."""
-        model = self.admin_flavors_client.show_flavor(CONF.compute.flavor_ref)
+        """Create a dedicated flavor for the test image, and return its id."""
+        stock = self.admin_flavors_client.show_flavor(CONF.compute.flavor_ref)
         flavor = self.create_flavor(
-            model['flavor']['ram'], vcpus, model['flavor']['disk']
+            stock['flavor']['ram'], vcpus, stock['flavor']['disk']
         )
         self.admin_flavors_client.set_flavor_extra_spec(
             flavor['id'], **{'hw:cpu_policy': 'dedicated', **specs}
@@ -37,7 +37,7 @@ class BaseEpycTest(base.BaseV2ComputeAdminTest):
         return str(flavor['id'])
 
     def boot(self, flavor: str, host: str) -> str:
-        """Boot a server on a host, through the scheduler's filters."""
+        """Boot a server on a host, through the scheduler; return its id."""
         client = self.admin_servers_client
         server = client.create_server(
             name=data_utils.rand_name(
