@@ -40,6 +40,8 @@ def _client() -> Any:
     errors.require(
         not client.run([_API_VERSION, 'token', 'issue']), 'cannot log in'
     )
+    # The client turns on debug logging, and relies on its handler to hide it.
+    logging.getLogger().setLevel(logging.WARNING)
     return client
 
 
