@@ -107,10 +107,21 @@ class Domain(fakelibvirt.Domain):
     def setMetadata(
         self, kind: int, metadata: str, key: str, uri: str, flags: int = 0
     ) -> None:
-        if key != 'instance':
-            with self._changing(flags) as root:
-                tag = etree.QName(uri, str(etree.XML(metadata).tag))
-                etree.SubElement(root.find('metadata'), tag, nsmap={key: uri})
+        if key == 'instance':
+            return
+        tag = etree.QName(uri, str(etree.XML(metadata).tag)).text
+
+        def put(root: Any) -> None:
+            etree.strip_elements(root.find('metadata'), tag)
+            etree.SubElement(root.find('metadata'), tag, nsmap={key: uri})
+
+        with self._changing(
+            flags & fakelibvirt.VIR_DOMAIN_AFFECT_LIVE
+        ) as root:
+            put(root)
+        if flags & fakelibvirt.VIR_DOMAIN_AFFECT_CONFIG:
+            put(root := etree.XML(self.stored))
+            self.stored = etree.tostring(root, encoding='unicode')
 
     def managedSave(self, flags: int) -> None:
         self.saved = self.xml

@@ -52,6 +52,7 @@ class EpycDriver(driver.LibvirtDriver):
         self._epyc_host_cpu = cpu_model.HostCpu()
         #: None on a host whose layout is unknown.
         self.epyc_balancer: balancer.Balancer | None = None
+        self.epyc_gaps = fences.Gaps()
 
     @property
     def epyc_host_map(self) -> hostmap.HostMap:
@@ -62,21 +63,26 @@ class EpycDriver(driver.LibvirtDriver):
             host, self._host.get_hostname()
         )
         super().init_host(host)
-        fences.check(host, self._host.get_hostname())
-        with base.failing_open('tend floating guests'):
-            self._start_balancer(host)
-
-    def _start_balancer(self, host: str) -> None:
-        if layout := self.epyc_host_map.host:
+        node, layout = self._host.get_hostname(), self.epyc_host_map.host
+        dedicated = cpuset.of(hardware.get_cpu_dedicated_set() or ())
+        # Nova's _get_vcpu_available asks libvirt, so it can fail.
+        shared = cpuset.of(
+            hardware.get_vcpu_pin_set() or hardware.get_cpu_shared_set() or ()
+        )
+        self.epyc_gaps = fences.update(
+            host, node, layout, dedicated=dedicated, shared=shared
+        )
+        if layout:
+            owned = self.epyc_gaps.undedicated
             self.epyc_balancer = balancer.Balancer(
                 self._host,
                 layout,
-                cpuset.of(self._get_vcpu_available()),
-                cpuset.of(hardware.get_cpu_dedicated_set() or ()),
+                shared & layout.cpus & ~owned,
+                dedicated | owned,
                 conf.CONF.epyc.l3_affinity,
             )
             self.epyc_balancer.take_over(
-                holdings.of_domains(host, self._host.get_hostname())
+                lambda: holdings.of_domains(host, node)
             )
 
     def cleanup_host(self, host: str) -> None:
@@ -119,9 +125,10 @@ class EpycDriver(driver.LibvirtDriver):
     def post_live_migration_at_destination(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
-        with base.failing_open('tend the guest that has arrived'):
-            if self.epyc_balancer:
-                self.epyc_balancer.take_over([holdings.of_arrival(instance)])
+        if self.epyc_balancer:
+            self.epyc_balancer.take_over(
+                lambda: [holdings.of_arrival(instance)]
+            )
         super().post_live_migration_at_destination(
             context, instance, *args, **kwargs
         )

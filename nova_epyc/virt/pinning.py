@@ -63,7 +63,9 @@ def _fit(
 ) -> Assignment | Refusal:
     if claim.migration and claim.migration.is_live_migration:
         request = running.live_request(claim.context, claim.instance, request)
-    topology = convert.host_topology(node)
+    topology = convert.host_topology(
+        claim.tracker.driver.epyc_gaps.closed(node)
+    )
     nodes = convert.node_states(
         topology,
         convert.field(limit, 'cpu_allocation_ratio'),

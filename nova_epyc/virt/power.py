@@ -7,24 +7,24 @@ are free to run in other guests' units.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from nova.compute import vm_states
 from nova.virt import hardware
 from nova.virt.libvirt.cpu import api
 
 from nova_epyc import conf
+from nova_epyc.virt.holdings import Holding
 
 
 class PowerApi(api.API):
-    #: Gives each instance with its NUMA topology; see ``holdings.of``.
-    holdings: Callable[[], Iterable[tuple[Any, Any]]] = tuple
+    #: Reads what the instances hold of this host. The driver sets it.
+    holdings: Callable[[], Iterable[Holding]] = tuple
 
     def power_down_all_dedicated_cpus(self) -> None:
         if not conf.CONF.libvirt.cpu_power_management:
             return
         idle = set(hardware.get_cpu_dedicated_set() or ())
-        for instance, topology in self.holdings():
+        for instance, topology, _ in self.holdings():
             if topology and instance.vm_state != vm_states.STOPPED:
                 idle -= topology.cpu_pinning | topology.cpuset_reserved
         self._power_down(idle)

@@ -1,10 +1,16 @@
 # SPDX-License-Identifier: Apache-2.0
 """Homes for floating guests, through the REST API."""
 
+import contextlib
 import re
+from unittest import mock
+
+from nova import objects
 
 from nova_epyc.core.topology import cpuset
 from nova_epyc.testing import machine
+from nova_epyc.virt import holdings
+from nova_epyc.virt.homes import repinning
 from tests import oracle
 from tests.functional import base
 from tests.functional import test_cli
@@ -245,6 +251,35 @@ class MovesTest(TestCase):
                 self.assertNotIn('nova-epyc', self.xml(server))
                 self.balance('b', 2)
 
+    def test_a_soft_reboot_in_a_pass_leaves_no_unmarked_pins(self):
+        libvirt = self.add_host('a', base.rome(kept=LOW))
+        self.add_host('stock', base.rome().but(driver=machine.STOCK_DRIVER))
+        # It comes just before the first change of the pass, or the third.
+        servers = {
+            n: self.active(self.flavor(8, {}), host='a') for n in (0, 2)
+        }
+        self.restart_host('a', options=ALL)
+        self.balance('a', 2, [(s, 0.1, 0) for s in servers.values()])
+        for delay, server in servers.items():
+            domain = self.libvirt_domain('a', server)
+
+            def count(at=libvirt.changes + delay, domain=domain):
+                if libvirt.changes == at:
+                    domain.destroy()
+                    domain.createWithFlags(0)
+                libvirt.changes += 1
+
+            before = libvirt.changes
+            with mock.patch.object(libvirt, 'count_change', count):
+                self.balance('a', 1, [(server, 0.9, 0)])
+            self.assertGreater(libvirt.changes, before + delay)
+            self.assertTrue(self.domain(server).has('cputune/vcpupin'))
+            self.assertIn('nova-epyc', self.xml(server))
+            self.assertEqual(
+                'completed', self.live_migrate(server, 'stock')[1]
+            )
+            self.assertFalse(self.domain(server).has('cputune/vcpupin'))
+
     def test_what_a_stock_source_leaves_is_found_and_corrected(self):
         self.add_host('a', base.rome(kept=LOW).but(options=ALL))
         self.add_host('b', base.rome(kept=HIGH))
@@ -308,9 +343,66 @@ class OwnedMeansOwnedTest(TestCase):
         self.active(self.flavor(16, base.l3('ccx')))
         self.assertEqual([], self.codes(*self.domain_options('a')))
 
+    def withheld(self, host='a'):
+        balancer = self.computes[host].driver.epyc_balancer
+        return set(cpuset.members(balancer.cpus_to_withhold))
+
+    def test_an_error_at_start_up_is_tried_again(self):
+        libvirt = self.add_host('a', base.rome(kept='0-63'))
+        running, suspended = self.boot_many(self.flavor(2, {}), 2)
+        self.act(suspended, 'suspend')
+        flavor = self.flavor(8, base.l3('ccx'))
+        with mock.patch.object(holdings, 'of_domains', side_effect=OSError):
+            self.dedicate(LOW)
+            self.balance('a')
+            self.assertEqual('ERROR', self.boot(flavor)['status'])
+            self.delete(self.active(self.flavor(2, base.PINNED)))
+            self.act(suspended, 'resume')
+        self.balance('a')
+        self.assertEqual(set(), self.withheld())
+        self.active(flavor)
+        self.assertEqual([], self.codes(*self.domain_options('a')))
+
+        domain = self.libvirt_domain('a', running)
+        for shared, broken, method in (
+            ('0-7,16-23,32-39,48-55', domain, 'XMLDesc'),
+            # A soft reboot would bring back the old CPUs.
+            ('0-3,16-23,32-35,48-55', libvirt, 'defineXML'),
+            ('0-3,16-19,32-35,48-51', objects.InstanceList, 'get_by_filters'),
+        ):
+            left = self.home(running) - oracle.cpulist(shared)
+            libvirt.changes_left = 0
+            self.dedicate(shared)
+            libvirt.changes_left = 1000
+            with mock.patch.object(broken, method, side_effect=OSError):
+                for _ in range(2):
+                    with contextlib.suppress(OSError):
+                        self.balance('a')
+                    self.assertLessEqual(left, self.withheld(), method)
+            self.balance('a')
+            self.assertEqual(set(), self.withheld())
+            self.assertEqual(oracle.cpulist(shared), self.home(running))
+
+    def test_an_error_after_a_live_migration_is_tried_again(self):
+        self.add_host('a', base.rome(kept=LOW).but(options=ALL))
+        libvirt = self.add_host('b', base.rome(kept=HIGH))
+        server = self.active(self.flavor(20, {}), host='a')
+        # The stock driver lets the pins of a home follow the guest.
+        self.restart_host('a', driver=machine.STOCK_DRIVER)
+        with mock.patch.object(libvirt, 'listAllDomains', side_effect=OSError):
+            body = {'host': 'b', 'block_migration': 'auto'}
+            _, status = self.move(server, 'os-migrateLive', body)
+        self.assertEqual('completed', status)
+        outside = self.home(server) - oracle.cpulist(HIGH)
+        self.assertTrue(outside)
+        self.assertLessEqual(outside, self.withheld('b'))
+        self.balance('b')
+        self.assertEqual(oracle.cpulist(HIGH), self.home(server))
+        self.assertEqual(set(), self.withheld('b'))
+
     def test_cpus_are_held_back_until_the_threads_have_left(self):
         libvirt = self.add_host('a', base.rome(kept='0-63'))
-        self.active(self.flavor(2, {}))
+        server = self.active(self.flavor(2, {}))
         libvirt.changes_left = 0
         self.dedicate(LOW)
         self.assertEqual(
@@ -318,6 +410,21 @@ class OwnedMeansOwnedTest(TestCase):
         )
         flavor = self.flavor(8, base.l3('ccx'))
         self.assertEqual('ERROR', self.boot(flavor)['status'])
+
+        # A start of the guest frees them at no moment, even if our part fails.
+        balancer = self.computes['a'].driver.epyc_balancer
+        instance, held, seen = self.instance(server), self.withheld(), []
+
+        def corrected(*args, **kwargs):
+            seen.append(self.withheld())
+            raise OSError
+
+        for broken, name in (repinning, 'corrected'), (balancer, '_new_guest'):
+            with mock.patch.object(broken, name, corrected):
+                with balancer.starting(instance, self.xml(server)):
+                    seen.append(self.withheld())
+                seen.append(self.withheld())
+        self.assertEqual([held] * len(seen), seen)
         libvirt.changes_left = 1000
         self.balance('a')
         self.active(flavor)

@@ -5,12 +5,14 @@
 guest wants a home, a pass asks nothing of libvirt or of Nova.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 import contextlib
+import itertools
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
+from nova import exception
 from nova import objects
 import nova.context
 from nova.virt.libvirt import driver
@@ -33,6 +35,15 @@ from nova_epyc.virt.homes.guests import bounds_of
 
 LOG = logging.getLogger(__name__)
 
+#: Reads instances from Nova, each with the NUMA topology of its domain here.
+Reader = Callable[[], Iterable[tuple[Any, Any]]]
+
+
+class _TakeOver(NamedTuple):
+    read: Reader
+    #: A guest with this serial number or a later one needs no take-over.
+    serial: int
+
 
 class Balancer:
     clock = staticmethod(time.monotonic)
@@ -44,18 +55,21 @@ class Balancer:
         layout: model.Host,
         shared: Mask,
         dedicated: Mask,
-        whom: str,
+        mode: str,
     ) -> None:
-        """:param libvirt: Nova's ``Host``.
+        """Make a balancer that knows no guests yet.
 
-        :param whom: ``[epyc] l3_affinity``.
+        :param libvirt: Nova's ``Host``.
+        :param mode: ``[epyc] l3_affinity``.
         """
-        self._libvirt, self._whom = libvirt, whom
+        self._libvirt, self._mode = libvirt, mode
         shared = shared or layout.cpus & ~dedicated
         nodes = {node.id: node.cpus for node in layout.nodes}
         self._sets = CpuRoles(shared, dedicated, nodes)
         self._domains = crowding.shared_domains(layout, shared)
         self._guests: dict[str, FloatingGuest] = {}
+        self._failed: list[_TakeOver] = []
+        self._serials = itertools.count()
         # Never held over a call of libvirt or of the database.
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -64,93 +78,163 @@ class Balancer:
 
     @property
     def cpus_to_withhold(self) -> Mask:
-        """Dedicated CPUs from which floating threads could not be moved."""
+        """The dedicated CPUs on which floating threads run, or might run."""
         with self._lock:
-            return cpuset.union(r.withheld for r in self._guests.values())
+            if self._failed:
+                return self._sets.dedicated
+            return cpuset.union(g.withheld for g in self._guests.values())
 
     def stop(self) -> None:
         self._stopped.set()
 
     # Guests that come
 
-    def take_over(self, guests: Iterable[tuple[Any, Any]]) -> None:
-        """Tend instances, with their NUMA topologies, that have domains."""
-        domains = self._list(only_running=False)
-        for instance, topology in guests:
-            if domain := domains.get(instance.uuid):
-                with _guarded(instance.uuid):
-                    self._forget(instance.uuid)
-                    self._take_over(self._guest(instance, topology), domain)
+    def take_over(self, read: Reader) -> None:
+        """Correct the pins of existing domains, and manage them from now on.
 
-    def _take_over(self, guest: FloatingGuest, domain: Any) -> None:
-        guest.needs_check = True
-        try:
-            self._correct(guest, domain)
-        finally:
+        This raises nothing. Whatever fails is tried again at every pass.
+        """
+        job = _TakeOver(read, next(self._serials))
+        added, complete = self._add_guests(job)
+        if not complete:
+            LOG.warning(
+                'It is not known where floating guests run. This host takes '
+                'no guest with hw:l3_pinning until a retry succeeds.'
+            )
+            with self._lock:
+                self._failed.append(job)
+                self._start_thread()
+        for guest, domain in added:
+            with _guarded(guest.uuid), guest.lock:
+                if self._is_current(guest):
+                    self._correct(guest, domain)
             if guest.withheld:
                 LOG.warning(
-                    'This guest floats on the dedicated CPUs %s. No guest '
+                    'This guest may float on the dedicated CPUs %s. No guest '
                     'with hw:l3_pinning gets them until it has left them.',
                     cpuset.to_text(guest.withheld),
                     instance_uuid=guest.uuid,
                 )
-            if guest.groups or guest.needs_check:
-                with self._lock:
-                    self._remember(guest)
+            self._keep_or_drop(guest)
+
+    def _add_guests(
+        self, job: _TakeOver
+    ) -> tuple[list[tuple[FloatingGuest, Any]], bool]:
+        """Return the guests added with their domains, and whether all were."""
+        records = None
+        with base.failing_open('list the floating guests'):
+            domains = self._list(only_running=False)
+            try:
+                records = [r for r in job.read() if r[0].uuid in domains]
+            except exception.InstanceNotFound:
+                records = []
+        if records is None:
+            return [], False
+        added, left = [], len(records)
+        for instance, topology in records:
+            with base.failing_open(f'read instance {instance.uuid}'):
+                guest = self._new_guest(instance, topology, job.serial)
+                guest.needs_check = True
+                if self._add(guest):
+                    added.append((guest, domains[guest.uuid]))
+                left -= 1
+        return added, not left
 
     @contextlib.contextmanager
     def starting(self, instance: Any, xml: str) -> Iterator[str]:
-        """The XML to start a guest with, in place of Nova's."""
-        guest = None
+        """Yield the XML to start a guest with, in place of Nova's."""
+        with self._lock:
+            known = self._guests.get(instance.uuid)
+        if known:
+            # Pins for the old domain must not reach the one that replaces it.
+            with known.lock:
+                known.starting = True
+        prepared = None
         with base.failing_open('give the guest a home'):
-            earlier = self._forget(instance.uuid)
-            guest = self._guest(instance, instance.numa_topology)
+            guest = self._new_guest(
+                instance, instance.numa_topology, next(self._serials)
+            )
             guest.starting = True
-            # A resume starts from the saved XML, whatever this one says.
-            if earlier and earlier.needs_check:
-                guest.needs_check, guest.withheld = True, earlier.withheld
-            with self._lock:
-                if guest.groups:
-                    guest.groups = policy.place(
-                        self._domains, self._groups(), guest.groups
-                    )
-                if guest.groups or guest.needs_check:
-                    self._remember(guest)
-            if chosen := [each.home for each in guest.groups]:
-                xml = repinning.with_homes(xml, guest.bounds, chosen)
-            else:
-                xml = repinning.corrected(xml, guest.bounds)
+            self._add(guest)
+            known = guest
+            xml = self._starting_xml(guest, xml)
+            prepared = guest
         try:
             yield xml
         finally:
-            if guest:
-                guest.starting = False
+            if prepared:
+                prepared.starting = False
+                self._keep_or_drop(prepared)
+            else:
+                self.take_over(lambda: [(instance, instance.numa_topology)])
+                with self._lock:
+                    if known and self._is_current(known):
+                        del self._guests[known.uuid]
 
-    def _guest(self, instance: Any, topology: Any) -> FloatingGuest:
+    def _starting_xml(self, guest: FloatingGuest, xml: str) -> str:
+        if not guest.groups:
+            return repinning.corrected(xml, guest.bounds)
+        with self._lock:
+            others = [g for g in self._groups() if g.guest != guest.uuid]
+            guest.groups = policy.place(self._domains, others, guest.groups)
+        homes = [each.home for each in guest.groups]
+        return repinning.with_homes(xml, guest.bounds, homes)
+
+    def _new_guest(
+        self, instance: Any, topology: Any, serial: int
+    ) -> FloatingGuest:
         asked = convert.spec_of(instance.flavor).affinity
-        wanted = self._whom == 'all' if asked is None else asked
+        wanted = self._mode == 'all' if asked is None else asked
         return FloatingGuest(
             instance.uuid,
             bounds_of(instance, topology, self._sets),
-            has_home=wanted and self._whom != 'off' and bool(self._domains),
+            serial,
+            has_home=wanted and self._mode != 'off' and bool(self._domains),
         )
 
-    def _remember(self, guest: FloatingGuest) -> None:
-        self._guests[guest.uuid] = guest
+    def _add(self, guest: FloatingGuest) -> bool:
+        """Put a guest in place of its older entry. False if that is newer."""
+        with self._lock:
+            older = self._guests.get(guest.uuid)
+            if older and older.serial >= guest.serial:
+                return False
+            # A resume starts from the saved XML, whatever Nova's XML says. So
+            # a doubt outlasts a start, until a pass has seen the domain.
+            if self._failed:
+                guest.needs_check, guest.withheld = True, self._sets.dedicated
+            elif older and older.needs_check:
+                guest.needs_check, guest.withheld = True, older.withheld
+            self._guests[guest.uuid] = guest
+        if older:
+            # Wait for a change of pins that has already begun.
+            with older.lock:
+                pass
+        return True
+
+    def _is_current(self, guest: FloatingGuest) -> bool:
+        return self._guests.get(guest.uuid) is guest
+
+    def _keep_or_drop(
+        self, guest: FloatingGuest, *, exists: bool = True
+    ) -> None:
+        """Forget a guest, unless later passes have work to do for it."""
+        with self._lock:
+            if not self._is_current(guest) or guest.starting:
+                return
+            # Its serial number keeps a retry from bringing back old records.
+            if self._failed or (
+                exists and (guest.groups or guest.needs_check)
+            ):
+                self._start_thread()
+            else:
+                del self._guests[guest.uuid]
+
+    def _start_thread(self) -> None:
         if not self._thread:
             self._thread = threading.Thread(
                 target=self._run, name='nova-epyc balancer', daemon=True
             )
             self._thread.start()
-
-    def _forget(self, uuid: str) -> FloatingGuest | None:
-        with self._lock:
-            guest = self._guests.pop(uuid, None)
-        if guest:
-            # Pins for the old domain must not reach the one that replaces it.
-            with guest.lock:
-                pass
-        return guest
 
     def _groups(self) -> list[policy.VcpuGroup]:
         return [
@@ -160,21 +244,29 @@ class Balancer:
             for group in guest.groups
         ]
 
+    def _inspect(self, guest: FloatingGuest, domain: Any) -> None:
+        """Set the CPUs to withhold for a guest: all, if libvirt fails."""
+        try:
+            guest.running = bool(domain.isActive())
+            guest.withheld = repinning.dedicated_cpus_in_use(
+                domain, guest.bounds
+            )
+        except Exception:
+            guest.withheld = self._sets.dedicated
+            raise
+
     def _correct(self, guest: FloatingGuest, domain: Any) -> None:
+        """Bring a guest's pins within its bounds."""
         bounds, keep_home = guest.bounds, bool(guest.groups)
-        guest.running = bool(domain.isActive())
-        found = guest.withheld = repinning.dedicated_cpus_in_use(
-            domain, bounds
-        )
+        self._inspect(guest, domain)
+        found = guest.withheld
         if guest.running:
             repinning.correct_running(domain, bounds, keep_home=keep_home)
-        connection = self._libvirt.get_connection()
         repinning.correct_stored(
-            connection, domain, bounds, keep_home=keep_home
+            self._libvirt.get_connection(), domain, bounds, keep_home=keep_home
         )
-        guest.withheld = found and repinning.dedicated_cpus_in_use(
-            domain, bounds
-        )
+        if found:
+            self._inspect(guest, domain)
         guest.needs_check = bool(guest.withheld)
         if found and not guest.withheld:
             LOG.info(
@@ -191,13 +283,24 @@ class Balancer:
                 self.balance()
 
     def balance(self) -> None:
-        """Make one pass."""
+        """Make one pass: retry what failed, measure, and change homes."""
+        for job in list(self._failed):
+            _, complete = self._add_guests(job)
+            if complete:
+                with self._lock:
+                    self._failed.remove(job)
         with self._lock:
-            settled = [r for r in self._guests.values() if not r.starting]
+            settled = [g for g in self._guests.values() if not g.starting]
         if not settled:
             return
         domains = self._present(settled)
         settled = [each for each in settled if each.uuid in domains]
+        # This changes no pins, so it need not wait for a guest's task to end.
+        for guest in settled:
+            if guest.needs_check:
+                with _guarded(guest.uuid), guest.lock:
+                    if not guest.starting:
+                        self._inspect(guest, domains[guest.uuid])
         live = self._observe(settled, domains)
         planned = self._plan(live)
         pins = {}
@@ -213,7 +316,7 @@ class Balancer:
         due = [each for each in settled if each.needs_check or each in pins]
         for guest in _without_task(due):
             with _guarded(guest.uuid), guest.lock:
-                if self._guests.get(guest.uuid) is not guest:
+                if guest.starting or not self._is_current(guest):
                     continue
                 domain = domains[guest.uuid]
                 if guest in pins:
@@ -227,18 +330,14 @@ class Balancer:
         return {domain.UUIDString(): domain for domain in listed}
 
     def _present(self, settled: Collection[FloatingGuest]) -> dict[str, Any]:
-        """The domains by uuid. Guests that need no more care are forgotten."""
+        """Return the domains by uuid, and forget guests that need no pass."""
         domains = self._list(only_running=True)
         for guest in settled:
             guest.running = guest.uuid in domains
         if not all(each.running for each in settled):
             domains = self._list(only_running=False)
-        with self._lock:
-            for each in settled:
-                if self._guests.get(each.uuid) is each and not (
-                    each.uuid in domains and (each.groups or each.needs_check)
-                ):
-                    del self._guests[each.uuid]
+        for guest in settled:
+            self._keep_or_drop(guest, exists=guest.uuid in domains)
         return domains
 
     def _observe(

@@ -35,8 +35,12 @@ def bounds_of(instance: Any, topology: Any, sets: CpuRoles) -> Bounds:
 
 
 class FloatingGuest:
-    def __init__(self, uuid: str, bounds: Bounds, *, has_home: bool) -> None:
+    def __init__(
+        self, uuid: str, bounds: Bounds, serial: int, *, has_home: bool
+    ) -> None:
         self.uuid, self.bounds = uuid, bounds
+        #: Higher for a guest that the balancer heard of later.
+        self.serial = serial
         #: One for each of ``bounds.floating``, or none if it gets no home.
         self.groups = [
             policy.new_group(uuid, vcpus.bit_count(), allowed)

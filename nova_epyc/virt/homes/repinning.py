@@ -21,22 +21,15 @@ def parse(xml: str) -> safexml.Element:
 
 
 def pin(domain: Any, live: safexml.Element, pins: ThreadPins) -> None:
-    """Move a running domain's threads. Its stored XML stays as it is.
+    """Move a running domain's threads. Its definition gets only our mark.
 
     Each call leaves a thread on its old CPUs or its new ones, and the mark
     comes first, so this may be cut short anywhere.
     """
-    libvirt = driver.libvirt
-    flags = libvirt.VIR_DOMAIN_AFFECT_LIVE
+    flags = driver.libvirt.VIR_DOMAIN_AFFECT_LIVE
     changes = list(thread_pins.read(live).changes(pins))
-    if changes and not thread_pins.is_marked(live):
-        domain.setMetadata(
-            libvirt.VIR_DOMAIN_METADATA_ELEMENT,
-            f'<{thread_pins.MARK}/>',
-            thread_pins.MARK_PREFIX,
-            thread_pins.MARK_URI,
-            flags,
-        )
+    if changes:
+        _mark(domain)
     for kind, number, cpus in changes:
         cpumap = tuple(bool(cpus >> n & 1) for n in range(cpus.bit_length()))
         if kind == 'vcpu':
@@ -47,15 +40,42 @@ def pin(domain: Any, live: safexml.Element, pins: ThreadPins) -> None:
             domain.pinIOThread(number, cpumap, flags)
 
 
+def _mark(domain: Any) -> None:
+    # A soft reboot can come between any two calls, and starts the domain from
+    # its definition. With the mark there too, no pin is ever without it.
+    libvirt = driver.libvirt
+    flags = libvirt.VIR_DOMAIN_AFFECT_LIVE
+    if domain.isPersistent():
+        flags |= libvirt.VIR_DOMAIN_AFFECT_CONFIG
+    if not all(map(thread_pins.is_marked, _live_and_defined(domain))):
+        domain.setMetadata(
+            libvirt.VIR_DOMAIN_METADATA_ELEMENT,
+            f'<{thread_pins.MARK}/>',
+            thread_pins.MARK_PREFIX,
+            thread_pins.MARK_URI,
+            flags,
+        )
+
+
+def _live_and_defined(domain: Any) -> list[safexml.Element]:
+    inactive = driver.libvirt.VIR_DOMAIN_XML_INACTIVE
+    return [parse(domain.XMLDesc(flags)) for flags in (0, inactive)]
+
+
 def dedicated_cpus_in_use(domain: Any, bounds: Bounds) -> Mask:
-    """Of a domain that runs, or would if it were resumed."""
+    """Return the dedicated CPUs on which a domain's floating threads may run.
+
+    Those that a soft reboot or a resume would give the threads count too.
+    """
     if domain.isActive():
-        xml = domain.XMLDesc(0)
+        roots = _live_and_defined(domain)
     elif domain.hasManagedSaveImage(0):
-        xml = domain.managedSaveGetXMLDesc(0)
+        roots = [parse(domain.managedSaveGetXMLDesc(0))]
     else:
         return 0
-    return bounds.dedicated_cpus_in_use(thread_pins.read(parse(xml)))
+    return cpuset.union(
+        bounds.dedicated_cpus_in_use(thread_pins.read(root)) for root in roots
+    )
 
 
 def correct_running(domain: Any, bounds: Bounds, *, keep_home: bool) -> None:
