@@ -51,9 +51,9 @@ def floating(domains: Domains, busy: Seconds) -> Iterator[Second]:
 def one_domain(
     domains: Domains, sizes: Sequence[int], busy: Seconds
 ) -> Iterator[Second]:
-    """Each guest stays in the domain that had the fewest vCPUs.
+    """Run the model with each guest fixed in the emptiest domain.
 
-    One with more vCPUs than a domain has CPUs gets two.
+    A guest with more vCPUs than a domain has CPUs gets two.
     """
     vcpus, places = [0.0] * len(domains), []
     for size in sizes:
@@ -67,7 +67,10 @@ def one_domain(
 def balanced(
     domains: Domains, sizes: Sequence[int], busy: Seconds, sleepers: int = 0
 ) -> Iterator[Second]:
-    """:param sleepers: So many, from the first, have been idle for hours."""
+    """Run the model with the balancer's policy choosing the homes.
+
+    :param sleepers: How many guests, from the first, have long been idle.
+    """
     allowed = sum(domain.cpus for domain in domains)
     guests = [
         (policy.VcpuGroup if n < sleepers else policy.new_group)(
@@ -102,7 +105,7 @@ def balanced(
 class Outcome(NamedTuple):
     work: float
     mean_home: float
-    #: Of each guest's home.
+    #: How often each guest's home changed.
     changes: list[int]
 
 
@@ -168,7 +171,7 @@ def steady() -> report.Table:
 
 
 def sudden() -> report.Table:
-    """One more guest, which has long been idle, becomes fully busy."""
+    """Tabulate what a guest loses when it wakes after a long idle time."""
     table = report.Table(
         'affinity-sudden',
         (

@@ -23,7 +23,7 @@ BACKGROUND = 0.25
 def workload(
     seed: int, threads: int, busy: float, seconds: int
 ) -> tuple[list[int], list[list[int]]]:
-    """The guests' sizes, and for each second their busy vCPUs.
+    """Return the guests' sizes, and for each second their busy vCPUs.
 
     :param busy: Busy vCPUs on average, as a share of the threads.
     """
@@ -55,7 +55,7 @@ def _bursts(
 
 
 def work(busy: int, cores: int) -> float:
-    """What so many busy threads get done on so many cores."""
+    """Return the work that ``busy`` threads do on ``cores`` cores."""
     return min(busy, cores) + SIBLING * min(max(busy - cores, 0), cores)
 
 
@@ -98,7 +98,7 @@ class Kernel:
         return sum(work(queue, self.cores) / queue for queue in queues)
 
     def waiting(self, guest: int) -> float:
-        """How many of a guest's threads are in a run queue, on average."""
+        """Return the mean number of a guest's threads in a run queue."""
         return sum(
             max(1 - 2 * self.cores / self.queues[domain], 0)
             for domain in self.threads[guest]

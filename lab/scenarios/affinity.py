@@ -59,7 +59,7 @@ def _wait_for_inventory(machine: machines.Machine) -> None:
 
 
 def _migrate(space: cloud.Workspace) -> None:
-    """Half of any home on Milan is dedicated on Rome."""
+    """Move a guest from Milan to Rome, where half its home is dedicated."""
     flavor = space.flavor('homed', 2, {'hw:l3_affinity': 'true'})
     [server] = space.boot(flavor, machines.MILAN)
     _require_home(server, machines.MILAN)
@@ -69,7 +69,7 @@ def _migrate(space: cloud.Workspace) -> None:
     )
     cloud.wait_for_state(server, 'active')
     # Its first home there waits for a measurement. A pin that had come along
-    # would be there by now, mended or not.
+    # would be there by now, corrected or not.
     errors.require_equal('pins on arrival', _pins(server, machines.ROME), [])
     processes.wait_for(
         'a home on rome', lambda: _pins(server, machines.ROME), timeout=60
@@ -171,7 +171,7 @@ def _release(vcpus: list[int]) -> None:
 
 
 def _dedicate(servers: list[str]) -> None:
-    """One guest runs through the change, and one is suspended."""
+    """Dedicate a CPU under one running guest and one suspended guest."""
     cloud.openstack('server', 'suspend', servers[0])
     cloud.wait_for_state(servers[0], 'suspended')
     mixed = dataclasses.replace(

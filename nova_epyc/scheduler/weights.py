@@ -106,7 +106,7 @@ def _gives_homes(host: Any) -> bool:
 
 
 def _best_for_group(hosts: Sequence[Any], spec_obj: Any) -> list[bool]:
-    """Say of each host whether a soft group policy likes none better."""
+    """Say of each host whether it is among the best for the server group."""
     policy = fitting.group_policy(spec_obj)
     if policy not in ('soft-affinity', 'soft-anti-affinity'):
         return [True] * len(hosts)
@@ -135,5 +135,5 @@ def _score(
 
 
 def _ranks(costs: set[tuple[int, ...]]) -> dict[tuple[int, ...], int]:
-    """The lowest cost gets the highest rank."""
+    """Map each cost to its rank. The lowest cost gets the highest rank."""
     return {cost: n for n, cost in enumerate(sorted(costs, reverse=True))}

@@ -37,11 +37,11 @@ def _error(message: str) -> Exception:
 
 
 class Domain(fakelibvirt.Domain):
-    """The stock fake forgets most of the XML that it was given."""
+    """A fake domain that keeps all its XML, which Nova's fake does not."""
 
     def __init__(self, connection: 'Hypervisor', xml: str) -> None:
         super().__init__(connection, xml)
-        #: Its definition, its XML while it runs, and that of its managed save.
+        #: The XML of the definition, the running domain and the managed save.
         self.stored = xml
         self.live: str | None = None
         self.saved: str | None = None
@@ -79,7 +79,7 @@ class Domain(fakelibvirt.Domain):
     def _pin(
         self, tag: str, cpumap: tuple[bool, ...], flags: int, **which: str
     ) -> None:
-        """As in libvirt, nothing takes a live pin out again."""
+        """Set a live pin. As in libvirt, nothing can remove one."""
         cpus = cpuset.of(cpu for cpu, used in enumerate(cpumap) if used)
         if not cpus or cpus & ~self._connection.machine.host.cpus:
             raise _error('cannot set CPU affinity')
@@ -151,7 +151,7 @@ class Domain(fakelibvirt.Domain):
         super().createWithFlags(flags)
 
     def managedSaveRemove(self, flags: int = 0) -> None:
-        """The stock fake calls this itself, and forgets the flags."""
+        # Nova's fake calls this itself, and forgets the flags.
         super().managedSaveRemove(flags)
 
     def migrateToURI3(
@@ -232,7 +232,7 @@ class Hypervisor(fakelibvirt.Connection):
         return [(d, dict(d.counters)) for d in domains if d.isActive()]
 
     def domains(self) -> dict[str, str]:
-        """The XML of each domain, by uuid."""
+        """Return the XML of each domain, by uuid."""
         return {dom.UUIDString(): dom.xml for dom in list(self._vms.values())}
 
     def defineXML(self, xml: str) -> Domain:

@@ -18,7 +18,7 @@ _XAPIC_VCPUS = 255
 
 
 def define_fault(domain: Any) -> str | None:
-    """Why libvirt would not define a domain, if so."""
+    """Say why libvirt would not define a domain, if so."""
     vcpus = int(domain.findtext('vcpu'))
     for topology in domain.iterfind('cpu/topology'):
         if math.prod(map(int, topology.values())) != vcpus:
@@ -40,7 +40,7 @@ def define_fault(domain: Any) -> str | None:
 
 
 def start_fault(cpu: Any, host: cpu_model.HostCpu) -> str | None:
-    """Why libvirt would not start a domain with this ``<cpu>``, if so."""
+    """Say why libvirt would not start a domain with this ``<cpu>``, if so."""
     if cpu is None or cpu.get('mode') != 'custom':
         return None
     model = cpu.findtext('model')
@@ -56,13 +56,13 @@ def start_fault(cpu: Any, host: cpu_model.HostCpu) -> str | None:
 
 
 def is_compatible(cpu: Any, host: cpu_model.HostCpu) -> bool:
-    """``virsh hypervisor-cpu-compare``, which always asks QEMU."""
+    """Compare as ``virsh hypervisor-cpu-compare`` does, by asking QEMU."""
     model = cpu.findtext('model')
     return (model is None or model in host.usable) and not _missing(cpu, host)
 
 
 def _missing(cpu: Any, host: cpu_model.HostCpu) -> set[str]:
-    """The features that a CPU needs and QEMU does not report."""
+    """Return the features that a CPU needs and QEMU does not report."""
     model = cpu.findtext('model')
     absent = {k for k, policy in host.features.items() if policy == 'disable'}
     blockers = absent if model == host.model else host.blockers.get(model, ())

@@ -22,12 +22,12 @@ class Spec:
     max_nodes: int | None = None
     view: L3Topology = L3Topology.DIES
     distances: bool = False
-    #: ``auto``, ``host`` or a model name in lower case.
+    #: The CPU model: ``auto``, ``host`` or a model name in lower case.
     cpu_model: str = 'host'
-    #: None leaves it to the page size that the guest is given.
+    #: Whether memory is locked. None lets the page size decide.
     static_memory: bool | None = False
     sev: Sev | None = None
-    #: None leaves it to the host.
+    #: Whether the guest gets a home. None lets the host decide.
     affinity: bool | None = None
 
     @property
@@ -57,7 +57,7 @@ class Spec:
 
     @functools.cached_property
     def features(self) -> frozenset[str]:
-        """What a host's release of nova-epyc must have."""
+        """The features that a host's release of nova-epyc must have."""
         asked = {
             Feature.THREAD: self.level is Level.THREAD,
             Feature.MAX_NODES: self.max_nodes is not None,
@@ -76,7 +76,7 @@ _NEED_A_LEVEL = (
 
 
 def faults(extra_specs: Mapping[str, str]) -> list[str]:
-    """What is wrong with our keys, whatever the image and the size.
+    """List what is wrong with our keys, whatever the image and the size.
 
     Typos come alone, since a contradiction may be only their result.
     """
@@ -89,7 +89,7 @@ def faults(extra_specs: Mapping[str, str]) -> list[str]:
 
 
 def usable(extra_specs: Mapping[str, str]) -> Mapping[str, str]:
-    """A guest's extra specs, less those of ours that can have no effect.
+    """Return a guest's extra specs, less our keys that can have no effect.
 
     Stock Nova boots a guest whatever our keys say, and nobody can edit that
     guest's copy of its flavor. It must go on working, with the keys that can
@@ -146,7 +146,7 @@ def _spec(extra_specs: Mapping[str, str]) -> Spec:
 
 
 def _without_effect(extra_specs: Mapping[str, str]) -> dict[str, str]:
-    """Those of our keys that others leave without effect, and why."""
+    """Map each key of ours that others leave without effect to the reason."""
     level, found = vocabulary.L3_PINNING.get(extra_specs), {}
     if level is None:
         found = {key.name: 'needs hw:l3_pinning' for key in _NEED_A_LEVEL}
@@ -164,7 +164,7 @@ def _without_effect(extra_specs: Mapping[str, str]) -> dict[str, str]:
 
 
 def _fixes_the_cells(extra_specs: Mapping[str, str]) -> str | None:
-    """The key of Nova's, if any, that leaves ``hw:numa_max_nodes`` no say."""
+    """Return the key of Nova's, if any, that fixes the number of cells."""
     most = vocabulary.NUMA_MAX_NODES.get(extra_specs)
     least = extra_specs.get('hw:numa_nodes', '').strip()
     if most and least.isdecimal() and int(least) > most:

@@ -7,7 +7,7 @@ from nova_epyc.core.topology import hostmap
 
 #: The host runs our driver.
 DRIVER = 'CUSTOM_EPYC_DRIVER'
-#: It also knows its L3 domains, and has dedicated CPUs.
+#: The host runs our driver, knows its L3 domains and has dedicated CPUs.
 L3_PINNING = 'CUSTOM_EPYC_L3_PINNING'
 
 GENERATION = {

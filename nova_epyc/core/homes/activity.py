@@ -4,18 +4,18 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-#: For ``getAllDomainStats``: the vCPUs, of running domains, without waiting
-#: for one that is busy with a job.
+#: Arguments of ``getAllDomainStats`` that ask for the vCPU counters of running
+#: domains, and do not wait for a domain that is busy with a job.
 STATISTICS, FLAGS = 8, 1 | 1 << 29
 
 _NANOSECONDS = 1e9
 
 
 class Activity(NamedTuple):
-    """Averages over an interval, in CPUs. None where libvirt does not say."""
+    """Mean load and wait, in CPUs. Each is None if libvirt omits it."""
 
     load: float | None = None
-    #: In the kernel's run queue. The guest sees this as steal time.
+    #: Time in the kernel's run queue. The guest sees this as steal time.
     wait: float | None = None
 
     @property
@@ -29,7 +29,10 @@ def between(
     vcpus: Iterable[int],
     seconds: float,
 ) -> Activity | None:
-    """Of some vCPUs together, or None if the guest started again meanwhile."""
+    """Return the total activity of some vCPUs between two samples.
+
+    The result is None if the guest started again between them.
+    """
     vcpus, rates = list(vcpus), []
     left = float(len(vcpus))
     for counter in 'time', 'delay':

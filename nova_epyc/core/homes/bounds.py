@@ -16,6 +16,8 @@ from nova_epyc.core.topology.cpuset import Mask
 
 
 class CpuRoles(NamedTuple):
+    """A host's shared and dedicated CPUs."""
+
     shared: Mask
     dedicated: Mask
     #: All the CPUs of each NUMA node.
@@ -27,7 +29,7 @@ class CpuRoles(NamedTuple):
 
 
 class FloatingVcpus(NamedTuple):
-    """Those of one cell, or all those of a guest that has no cells."""
+    """The floating vCPUs of a cell, or all of a guest that has no cells."""
 
     vcpus: Mask
     allowed: Mask
@@ -35,10 +37,12 @@ class FloatingVcpus(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Bounds:
+    """Where Nova would let the floating threads of one guest run."""
+
     sets: CpuRoles
     assignment: Assignment
     vcpus: int
-    #: ``hw:emulator_threads_policy=share``.
+    #: Whether the guest has ``hw:emulator_threads_policy=share``.
     shared_emulator: bool = False
 
     @property
@@ -56,13 +60,13 @@ class Bounds:
         ]
 
     def dedicated_cpus_in_use(self, pins: ThreadPins) -> Mask:
-        """The dedicated CPUs, not its own, that its floating threads use."""
+        """Return the dedicated CPUs in these pins that are not the guest's."""
         vcpus = cpuset.union(each.vcpus for each in self.floating)
         used = pins.of(vcpus) | pins.helpers
         return used & self.sets.dedicated & ~self.assignment.owned
 
     def confined(self, pins: ThreadPins) -> ThreadPins:
-        """With each thread that is out of bounds where Nova would put it."""
+        """Return the pins with each stray thread where Nova would put it."""
         shared, owned = self.sets.shared, self.assignment.owned
         if not shared:
             return pins
@@ -87,12 +91,13 @@ class Bounds:
         return ThreadPins(vcpus, emulator, iothreads)
 
     def at_home(self, pins: ThreadPins, homes: Sequence[Mask]) -> ThreadPins:
-        """:param homes: One for each of ``floating``."""
+        """Return the pins with each entry of ``floating`` in its home."""
         vcpus = dict(pins.vcpus)
         for each, home in zip(self.floating, homes, strict=True):
             vcpus |= {v: home for v in vcpus if each.vcpus >> v & 1}
         return self.confined(pins._replace(vcpus=vcpus))
 
     def released(self, pins: ThreadPins) -> ThreadPins:
+        """Return the pins with no homes: each vCPU has all Nova allows it."""
         homes = [each.allowed for each in self.floating]
         return self.at_home(pins, homes) if self.sets.shared else pins

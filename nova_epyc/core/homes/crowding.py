@@ -38,7 +38,7 @@ def within(domains: Iterable[SharedDomain], cpus: Mask) -> list[SharedDomain]:
 
 
 class DomainTotals:
-    """An amount for each domain, such as a number of busy CPUs."""
+    """An amount for each L3 domain, such as a number of busy CPUs."""
 
     def __init__(self, domains: Sequence[SharedDomain]) -> None:
         self.amounts = dict.fromkeys(domains, 0.0)
@@ -55,5 +55,5 @@ class DomainTotals:
         return self.total(domains) / sum(domain.cores for domain in domains)
 
     def idle(self, domains: Iterable[SharedDomain]) -> float:
-        """How many of their threads are left."""
+        """Return how many threads of these domains are not busy."""
         return sum(max(d.threads - self.amounts[d], 0) for d in domains)

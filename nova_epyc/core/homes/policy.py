@@ -65,20 +65,20 @@ class VcpuGroup:
 
     guest: str
     vcpus: int
-    #: The CPUs that Nova gives them.
+    #: The CPUs that Nova gives these vCPUs.
     allowed: Mask
-    #: 0 if they have none yet.
+    #: The CPUs of the home, or 0 before the first one is chosen.
     home: Mask = 0
-    #: Where its home began, and so where its memory is likely to be.
+    #: The node of the first home, where the guest's memory is likely to be.
     node: int | None = None
-    #: The last interval's, or None before the first.
+    #: The activity in the last interval, or None before the first.
     activity: Activity | None = None
-    #: Its demand, as a slow average and as a slowly fading peak.
+    #: The demand for CPU, as a slow average and as a slowly fading peak.
     usual: float = 0
     peak: float = 0
-    #: When its home changed, within the last hour.
+    #: The times at which the home changed, within the last hour.
     changes: tuple[float, ...] = ()
-    #: Seconds for which it has been measured and has not waited.
+    #: Seconds for which the vCPUs have been measured and have not waited.
     calm: float = 0
 
     @property
@@ -91,7 +91,7 @@ class VcpuGroup:
         return wait >= max(_WAIT_CPUS, _WAIT_SHARE * self.demand)
 
     def after(self, activity: Activity, seconds: float) -> 'VcpuGroup':
-        """It with one more interval measured."""
+        """Return this group with one more interval measured."""
         demand = activity.demand
         kept = 0.5 ** (seconds / _USUAL_HALF_LIFE) if self.activity else 0
         measured = dataclasses.replace(
@@ -105,7 +105,7 @@ class VcpuGroup:
 
 
 def new_group(guest: str, vcpus: int, allowed: Mask) -> VcpuGroup:
-    """Until it is measured, it is expected to use half of its vCPUs."""
+    """Return a group that is expected to use half of its vCPUs."""
     return VcpuGroup(guest, vcpus, allowed, peak=vcpus / 2)
 
 
@@ -114,7 +114,7 @@ def place(
     existing: Sequence[VcpuGroup],
     new: Sequence[VcpuGroup],
 ) -> list[VcpuGroup]:
-    """The new with homes. No resident moves."""
+    """Return the new groups with homes. No existing group moves."""
     host = _Planner(domains, [*existing, *new])
     return [host.choose_home(each, rest=0, changes=0) for each in new]
 
@@ -122,7 +122,7 @@ def place(
 def rebalance(
     domains: Sequence[SharedDomain], groups: Sequence[VcpuGroup], now: float
 ) -> list[VcpuGroup]:
-    """The same groups, in the same order, with the homes to give them."""
+    """Return the groups, in the same order, with the homes to give them."""
     host, result = _Planner(domains, groups), list(groups)
     changes: dict[str, set[float]] = collections.defaultdict(set)
     for each in groups:
@@ -168,9 +168,10 @@ class _Planner:
     def choose_home(
         self, group: VcpuGroup, rest: float, changes: int
     ) -> VcpuGroup:
-        """:param rest: Seconds since the guest's last change.
+        """Return a group with its next home, and count its load there.
 
-        :param changes: How many it has had in the last hour.
+        :param rest: Seconds since the guest's home last changed.
+        :param changes: How often the home changed in the last hour.
         """
         self._count(group, -1)
         allowed = crowding.within(self.domains, group.allowed)
@@ -199,7 +200,7 @@ class _Planner:
         )
 
     def _level(self, domains: _Domains) -> float:
-        """How crowded they are, now and as a rule."""
+        """Return how crowded some domains are, now and on average."""
         return (
             self.demand.per_core(domains) + self.usual.per_core(domains)
         ) / 2 + _IDLE_VCPU * self.vcpus.per_core(domains)
@@ -246,17 +247,19 @@ class _Planner:
         )
         if group.waits:
             far = [d for d in allowed if d not in home and d not in node]
-            return self._relieved(group, home, others, far, rest)
+            return self._home_with_less_wait(group, home, others, far, rest)
         order = near + remote + others
         if (width := self._width(group, order, node)) > len(home):
             return order[:width]
         if min(rest, group.calm) >= _REST_TO_NARROW:
             width = self._width(group, order, node, _MARGIN)
-            if width < len(home) and self._holds(group, near):
+            if width < len(home) and self._has_room(group, near):
                 return order[: max(width, len(home) // 2)]
         if rest >= _REST_TO_MOVE and others and not remote:
             traded = [*near[:-1], others[0]]
-            if self._is_worth(group, home, traded, near[-1], others[0]):
+            if self._is_worth_trading(
+                group, home, traded, near[-1], others[0]
+            ):
                 return traded
         return home
 
@@ -267,7 +270,7 @@ class _Planner:
         node: _Domains,
         margin: float = 1,
     ) -> int:
-        """How many of these domains, from the first, a home needs."""
+        """Return how many domains from the start of ``order`` a home needs."""
         cores = sum(domain.cores for domain in node)
         wanted = group.peak
         if self.vcpus.total(node) + group.vcpus > cores:
@@ -284,10 +287,10 @@ class _Planner:
                 return width
         return len(order)
 
-    def _holds(self, group: VcpuGroup, domains: _Domains) -> bool:
+    def _has_room(self, group: VcpuGroup, domains: _Domains) -> bool:
         return self.demand.idle(domains) + _WAIT_CPUS >= group.demand
 
-    def _relieved(
+    def _home_with_less_wait(
         self,
         group: VcpuGroup,
         home: _Domains,
@@ -295,13 +298,17 @@ class _Planner:
         far: _Domains,
         rest: float,
     ) -> _Domains:
-        """:param others: The rest of its node. ``far`` is other nodes."""
+        """Return a home in which a waiting group would wait less.
+
+        :param others: The domains of the group's node outside its home.
+        :param far: The domains that the group may use on other nodes.
+        """
         elsewhere = others[: len(home)]
         if (
             rest >= _REST_TO_MOVE
             and _cpus(elsewhere).bit_count() >= group.home.bit_count()
-            and not self._holds(group, home)
-            and self._holds(group, elsewhere)
+            and not self._has_room(group, home)
+            and self._has_room(group, elsewhere)
         ):
             return elsewhere
         # Where all is as full as its home, a wider one would not help.
@@ -319,18 +326,18 @@ class _Planner:
             node = self.nodes[helpful[0].node]
             width = self._width(group, order, node)
             return order[: max(width, math.ceil(len(home) * _GROWTH))]
-        if self._holds(group, home + others):
+        if self._has_room(group, home + others):
             return home
         free = [domain for domain in far if self.demand.idle([domain]) >= 1]
         if not free:
             return home
         wider = home + others
         for domain in self._emptiest_first(group, free):
-            if not self._holds(group, wider):
+            if not self._has_room(group, wider):
                 wider.append(domain)
         return wider
 
-    def _is_worth(
+    def _is_worth_trading(
         self,
         group: VcpuGroup,
         home: _Domains,

@@ -28,7 +28,7 @@ class ThreadPins(NamedTuple):
 
     @property
     def helpers(self) -> Mask:
-        """For its emulator and I/O threads together."""
+        """The CPUs of the emulator thread and the I/O threads together."""
         return self.emulator | cpuset.union(self.iothreads.values())
 
     @property
@@ -36,13 +36,13 @@ class ThreadPins(NamedTuple):
         return self.helpers | cpuset.union(self.vcpus.values())
 
     def of(self, vcpus: Mask) -> Mask:
-        """For some of its vCPUs together."""
+        """Return the CPUs on which any of these vCPUs may run."""
         return cpuset.union(
             cpus for vcpu, cpus in self.vcpus.items() if vcpus >> vcpu & 1
         )
 
     def changes(self, to: 'ThreadPins') -> Iterator[tuple[str, int, Mask]]:
-        """The kind, number and new CPUs of each thread that differs."""
+        """Yield the kind, number and new CPUs of each thread that differs."""
         for vcpu, cpus in to.vcpus.items():
             if cpus != self.vcpus[vcpu]:
                 yield 'vcpu', vcpu, cpus
@@ -85,7 +85,7 @@ def _iothreads(domain: safexml.Element) -> list[int]:
 
 
 def write(domain: safexml.Element, pins: ThreadPins) -> None:
-    """Change what differs."""
+    """Write into a domain's XML each pin that differs from its own."""
     for kind, number, cpus in read(domain).changes(pins):
         tune = _child(domain, 'cputune')
         which = {} if kind == 'emulator' else {kind: str(number)}
@@ -101,7 +101,7 @@ def write(domain: safexml.Element, pins: ThreadPins) -> None:
 
 
 def has_cells(domain: safexml.Element) -> bool:
-    """Whether Nova pins its threads. Else it writes ``<vcpu cpuset>`` only."""
+    """Say whether a domain has NUMA cells, and so has pins from Nova."""
     return domain.find('numatune/memnode') is not None
 
 
@@ -119,7 +119,7 @@ def mark(domain: safexml.Element) -> None:
 
 
 def strip(domain: safexml.Element) -> None:
-    """Take out our mark, and with it the pins that Nova would not rewrite."""
+    """Remove from a domain our mark, and pins that Nova never rewrites."""
     if not is_marked(domain):
         return
     etree.strip_elements(_child(domain, 'metadata'), _MARK_TAG)

@@ -10,10 +10,10 @@ from nova_epyc.toolkit.cloud import estate
 def strays(
     host: estate.Compute, guest: estate.Guest, domain: domain_xml.DomainPins
 ) -> Mask:
-    """The CPUs outside the shared set on which its floating threads may run.
+    """Return the CPUs, not shared, that a guest's floating threads may use.
 
     Of a guest that nova-epyc never pinned, only dedicated CPUs count, and
-    only under its driver: the rest is for Nova and the operator to say.
+    only under our driver: the rest is for Nova and the operator to say.
     """
     assignment, layout = guest.assignment, host.host_map.host
     pinned = assignment.pins
@@ -27,5 +27,5 @@ def strays(
 
 
 def is_leftover(host: estate.Compute, domain: domain_xml.DomainPins) -> bool:
-    """Whether it has pins of ours that nothing would strip in a migration."""
+    """Say whether a domain has pins of ours that a migration would keep."""
     return domain.marked and not domain.has_cells and host.map_text is None

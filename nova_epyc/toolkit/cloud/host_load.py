@@ -20,12 +20,12 @@ Statistics = Mapping[str, Mapping[str, Any]]
 
 class GuestLoad(NamedTuple):
     id: str
-    #: Whether nova-epyc has pinned its floating threads.
+    #: Whether nova-epyc has pinned the guest's floating threads.
     managed: bool
     vcpus: int
     cpus: Mask
     l3_domains: int
-    #: In CPUs, or None where libvirt does not say.
+    #: The load and the wait are in CPUs, or None where libvirt does not say.
     load: float | None
     wait: float | None
 
@@ -34,7 +34,7 @@ class DomainLoad(NamedTuple):
     node: int
     ccx: int
     cpus: Mask
-    #: Those whose vCPUs may run there.
+    #: The ids of the guests whose vCPUs may run in this L3 domain.
     guests: list[str]
     load: float | None
     wait: float | None
@@ -47,6 +47,7 @@ def measure(
     later: Statistics,
     seconds: float,
 ) -> tuple[list[DomainLoad], list[GuestLoad]]:
+    """Return each L3 domain's and each guest's load between two samples."""
     parts = crowding.shared_domains(host, host.cpus)
     load, wait = crowding.DomainTotals(parts), crowding.DomainTotals(parts)
     guests = []
@@ -86,7 +87,7 @@ def measure(
 
 
 def metrics(domains: Sequence[DomainLoad], guests: Sequence[GuestLoad]) -> str:
-    """For node_exporter's textfile collector, which adds the host's name."""
+    """Return the loads as text for node_exporter's textfile collector."""
     registry = prometheus_client.CollectorRegistry()
 
     def gauge(name: str, text: str, *labels: str) -> prometheus_client.Gauge:

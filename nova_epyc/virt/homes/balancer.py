@@ -343,11 +343,11 @@ class Balancer:
     def _observe(
         self, settled: Iterable[FloatingGuest], domains: Mapping[str, Any]
     ) -> dict[FloatingGuest, safexml.Element]:
-        """Measure those that run with a home, and return their live XML."""
-        homed = [each for each in settled if each.running and each.groups]
-        statistics = self._statistics() if homed else {}
+        """Measure running guests that have homes. Return their live XML."""
+        with_home = [each for each in settled if each.running and each.groups]
+        statistics = self._statistics() if with_home else {}
         now, live = self.clock(), {}
-        for guest in homed:
+        for guest in with_home:
             with _guarded(guest.uuid):
                 root = repinning.parse(domains[guest.uuid].XMLDesc(0))
                 guest.observe(
@@ -388,7 +388,7 @@ class Balancer:
 
 
 def _without_task(due: list[FloatingGuest]) -> list[FloatingGuest]:
-    """Nova is asked only about the guests that are about to change."""
+    """Return the guests that have no task state in Nova."""
     if not due:
         return []
     instances = objects.InstanceList.get_by_filters(
@@ -402,13 +402,13 @@ def _without_task(due: list[FloatingGuest]) -> list[FloatingGuest]:
 
 @contextlib.contextmanager
 def _guarded(uuid: str) -> Iterator[None]:
-    """One guest's trouble does not hold up the others."""
+    """Log and drop an error about one guest, so that the others go on."""
     libvirt = driver.libvirt
-    with base.failing_open(f'tend the floating threads of instance {uuid}'):
+    with base.failing_open(f'manage the floating threads of instance {uuid}'):
         try:
             yield
         except libvirt.libvirtError as error:
-            # It has stopped or left since it was listed.
+            # The guest may have stopped or left since it was listed.
             if error.get_error_code() not in (
                 libvirt.VIR_ERR_NO_DOMAIN,
                 libvirt.VIR_ERR_OPERATION_INVALID,

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What nova-compute remembers of a guest whose floating threads it tends.
+"""What nova-compute remembers of a guest whose floating threads it pins.
 
 None of it needs to outlive the process: libvirt has the homes.
 """
@@ -25,12 +25,12 @@ LOG = logging.getLogger(__name__)
 
 
 def bounds_of(instance: Any, topology: Any, sets: CpuRoles) -> Bounds:
-    policy = convert.field(topology, 'emulator_threads_policy')
+    emulator = convert.field(topology, 'emulator_threads_policy')
     return Bounds(
         sets,
         convert.assignment_of(topology),
         instance.flavor.vcpus,
-        shared_emulator=policy == fields.CPUEmulatorThreadsPolicy.SHARE,
+        shared_emulator=emulator == fields.CPUEmulatorThreadsPolicy.SHARE,
     )
 
 
@@ -41,20 +41,20 @@ class FloatingGuest:
         self.uuid, self.bounds = uuid, bounds
         #: Higher for a guest that the balancer heard of later.
         self.serial = serial
-        #: One for each of ``bounds.floating``, or none if it gets no home.
+        #: A group for each of ``bounds.floating``, if the guest gets a home.
         self.groups = [
             policy.new_group(uuid, vcpus.bit_count(), allowed)
             for vcpus, allowed in bounds.floating
             if has_home
         ]
-        #: Whether its load counts. It does from before its domain starts.
+        #: Whether the guest's load counts, as it does while the guest starts.
         self.running = True
         self.starting = False
-        #: Whether its pins have yet to be brought within its bounds.
+        #: Whether the guest's pins may be outside its bounds.
         self.needs_check = False
-        #: The dedicated CPUs that it may use until then.
+        #: The dedicated CPUs on which the guest's floating threads may run.
         self.withheld: Mask = 0
-        #: Held while its pins change.
+        #: Held while the guest's pins change.
         self.lock = threading.Lock()
         self._sample: tuple[Mapping[str, Any], float] | None = None
 
@@ -65,7 +65,7 @@ class FloatingGuest:
     def move(self, groups: list[policy.VcpuGroup]) -> None:
         self.groups = groups
         LOG.debug(
-            'Its home is now CPUs %s.',
+            'The home of this guest is now CPUs %s.',
             '; '.join(cpuset.to_text(each.home) for each in groups),
             instance_uuid=self.uuid,
         )
@@ -73,7 +73,7 @@ class FloatingGuest:
     def observe(
         self, pins: ThreadPins, statistics: Mapping[str, Any], now: float
     ) -> None:
-        """Take in where it runs, and how busy it has been."""
+        """Update each group's home from the pins, and its measured load."""
         for index, (vcpus, allowed) in enumerate(self.bounds.floating):
             group = self.groups[index]
             home = pins.of(vcpus) & self.bounds.sets.cpus

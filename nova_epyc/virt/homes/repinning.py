@@ -79,6 +79,7 @@ def dedicated_cpus_in_use(domain: Any, bounds: Bounds) -> Mask:
 
 
 def correct_running(domain: Any, bounds: Bounds, *, keep_home: bool) -> None:
+    """Move the threads of a running domain to within its bounds."""
     live = parse(domain.XMLDesc(0))
     pins, marked = thread_pins.read(live), thread_pins.is_marked(live)
     if marked and not keep_home:
@@ -90,7 +91,7 @@ def correct_running(domain: Any, bounds: Bounds, *, keep_home: bool) -> None:
 def correct_stored(
     connection: Any, domain: Any, bounds: Bounds, *, keep_home: bool
 ) -> None:
-    """A soft reboot starts from the definition, and a resume from the save."""
+    """Correct the XML from which a soft reboot or a resume would start."""
     libvirt = driver.libvirt
     secure = libvirt.VIR_DOMAIN_XML_SECURE
     if domain.hasManagedSaveImage(0):
@@ -104,7 +105,7 @@ def correct_stored(
 
 
 def corrected(xml: str, bounds: Bounds, *, keep_home: bool = False) -> str:
-    """The XML as Nova would pin it today, or the same text if it may stay."""
+    """Return the XML as Nova would pin it today, or unchanged if valid."""
     root = parse(xml)
     pins, marked = thread_pins.read(root), thread_pins.is_marked(root)
     stale = marked and not (keep_home and bounds.confined(pins) == pins)
@@ -121,6 +122,7 @@ def corrected(xml: str, bounds: Bounds, *, keep_home: bool = False) -> str:
 
 
 def with_homes(xml: str, bounds: Bounds, homes: Sequence[Mask]) -> str:
+    """Return the XML with our mark, and floating vCPUs in these homes."""
     root = parse(xml)
     _reset(root, bounds)
     thread_pins.write(root, bounds.at_home(thread_pins.read(root), homes))
