@@ -2,12 +2,12 @@
 """All that nova-scheduler gets wrapped, when it loads the filter."""
 
 from nova_epyc.scheduler import alternates
-from nova_epyc.scheduler import consume
 from nova_epyc.scheduler import forced_hosts
+from nova_epyc.scheduler import multi_create
 from nova_epyc.scheduler import novas_filter
-from nova_epyc.scheduler import races
 from nova_epyc.scheduler import required_trait
 from nova_epyc.scheduler import retries
+from nova_epyc.scheduler.in_flight import races
 from nova_epyc.seams import affinity
 from nova_epyc.seams import base
 from nova_epyc.seams import running
@@ -36,7 +36,7 @@ SEAMS = (
     affinity.SEAM,
     forced_hosts.SEAM,
     novas_filter.SEAM,
-    consume.SEAM,
+    multi_create.SEAM,
     retries.SEAM,
     races.SEAM,
     alternates.SEAM,

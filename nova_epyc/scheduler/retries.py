@@ -15,8 +15,8 @@ from oslo_log import log as logging
 import oslo_messaging
 
 from nova_epyc.scheduler import fitting
-from nova_epyc.scheduler import room
 from nova_epyc.scheduler import search
+from nova_epyc.scheduler.in_flight import room
 from nova_epyc.seams import base
 from nova_epyc.seams import convert
 
@@ -109,7 +109,7 @@ def _for_group(
     current: search.Search, spec_obj: Any, hosts: list[Any]
 ) -> list[Any]:
     """The hosts from the best one on that holds every member."""
-    member = room.Claimant.of_spec(spec_obj)
+    member = room.PendingGuest.of_spec(spec_obj)
 
     def too_small(host: Any) -> bool:
         topology = host.numa_topology

@@ -47,7 +47,7 @@ class Search:
     #: Ask Placement for every candidate.
     unlimited: bool = False
     #: Take a host even where the guest's claim is in doubt.
-    daring: bool = False
+    accept_doubtful_hosts: bool = False
     #: The UUIDs of the hosts that could not hold the whole group.
     passed_over: set[str] = dataclasses.field(default_factory=set)
     #: Whom earlier tries lost to.
@@ -68,7 +68,7 @@ class Search:
             time.sleep(_SETTLING_SECONDS)
             return 'as other requests may have claimed or withdrawn'
         if failed.doubted:
-            self.daring, self.races = True, [failed.rivals]
+            self.accept_doubtful_hosts, self.races = True, [failed.rivals]
             return 'with the hosts that other requests may fill first'
         if failed.group_host and len(self.passed_over) < _MOST_PASSED_OVER:
             self.passed_over.add(failed.group_host)

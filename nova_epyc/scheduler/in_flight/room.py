@@ -21,7 +21,7 @@ from nova_epyc.seams import usage
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Claimant:
+class PendingGuest:
     """A guest that is yet to be claimed on a host."""
 
     request: Request
@@ -74,7 +74,7 @@ class Room:
     topology: Any
     pci_stats: Any
 
-    def after(self, guest: Claimant) -> 'Room | None':
+    def after(self, guest: PendingGuest) -> 'Room | None':
         """What is left once a guest has claimed, or None if it cannot."""
         assignment = self._fit(guest)
         if assignment is None:
@@ -82,7 +82,7 @@ class Room:
         left = dataclasses.replace(self, ledger=self.ledger.take(assignment))
         return left.without_devices(guest.devices, assignment.nodes)
 
-    def holds(self, guest: Claimant, count: int) -> bool:
+    def holds(self, guest: PendingGuest, count: int) -> bool:
         room: Room | None = self
         for _ in range(count):
             room = room and room.after(guest)
@@ -102,7 +102,7 @@ class Room:
             return None
         return dataclasses.replace(self, pci_stats=stats)
 
-    def _fit(self, guest: Claimant) -> Assignment | None:
+    def _fit(self, guest: PendingGuest) -> Assignment | None:
         if not guest.request.spec.pins_l3:
             return self._nova_fit(guest)
         rule = affinity.of(
@@ -111,7 +111,7 @@ class Room:
         found = self.ledger.fit(guest.request, rule)
         return None if isinstance(found, Refusal) else found
 
-    def _nova_fit(self, guest: Claimant) -> Assignment | None:
+    def _nova_fit(self, guest: PendingGuest) -> Assignment | None:
         if not guest.topology:
             return Assignment()
         nodes = self.ledger.nodes

@@ -19,12 +19,12 @@ from typing import Any
 from oslo_log import log as logging
 
 from nova_epyc import conf
-from nova_epyc.scheduler import arrivals
 from nova_epyc.scheduler import fitting
-from nova_epyc.scheduler import in_flight
-from nova_epyc.scheduler import room
 from nova_epyc.scheduler import search
-from nova_epyc.scheduler.in_flight import Outlook
+from nova_epyc.scheduler.in_flight import forecast
+from nova_epyc.scheduler.in_flight import guests
+from nova_epyc.scheduler.in_flight import room
+from nova_epyc.scheduler.in_flight.forecast import Verdict
 from nova_epyc.seams import base
 from nova_epyc.seams import convert
 
@@ -69,7 +69,7 @@ class _Bid:
     client: Any
     search: search.Search
     uuid: str
-    guest: room.Claimant
+    guest: room.PendingGuest
     group: Any
     host: Any
     #: The resource providers that it would allocate from.
@@ -124,23 +124,23 @@ class _Bid:
         return None
 
     def _has_room(self, others: set[str] | None) -> bool:
-        outlook = Outlook.ROOM
+        verdict = Verdict.ROOM
         if others:
             with base.failing_open(f'count the guests of {self.host.host}'):
-                outlook = self._outlook(others)
-        if outlook is Outlook.DOUBT and not self.search.daring:
+                verdict = self._verdict(others)
+        if verdict is Verdict.DOUBT and not self.search.accept_doubtful_hosts:
             self.search.latest.doubted = True
             return False
-        return outlook is not Outlook.FULL
+        return verdict is not Verdict.FULL
 
-    def _outlook(self, others: set[str]) -> Outlook:
+    def _verdict(self, others: set[str]) -> Verdict:
         siblings = dict.fromkeys(self.search.guests, self.guest)
-        left, ahead = arrivals.read(self.context, self.host, others, siblings)
+        left, ahead = guests.read(self.context, self.host, others, siblings)
         self.ahead = len(ahead)
-        outlook = in_flight.outlook(left, ahead, self.guest)
-        if outlook is Outlook.ROOM and self._crowds_group(others):
-            return Outlook.DOUBT
-        return outlook
+        verdict = forecast.verdict(left, ahead, self.guest)
+        if verdict is Verdict.ROOM and self._crowds_group(others):
+            return Verdict.DOUBT
+        return verdict
 
     def _crowds_group(self, others: set[str]) -> bool:
         """Nova's filter misses a member that is in flight, or may revert.
@@ -151,7 +151,7 @@ class _Bid:
         if convert.field(self.group, 'policy') != 'anti-affinity':
             return False
         most = int(self.group.rules.get('max_server_per_host', 1))
-        there = others | arrivals.moving(self.context, self.host)
+        there = others | guests.moving(self.context, self.host)
         return len(there & set(self.group.members) - {self.uuid}) >= most
 
     def _withdraw(self) -> bool:
@@ -179,7 +179,7 @@ def _bid(
         return None
     providers = set(alloc_req['allocations'])
     host = next(h for h in current.latest.hosts if h.uuid in providers)
-    guest = room.Claimant.of_spec(spec_obj)
+    guest = room.PendingGuest.of_spec(spec_obj)
     allocator = fitting.allocator_of(host)
     if allocator.check(guest.request) or not allocator.host_map.offers_l3:
         return None

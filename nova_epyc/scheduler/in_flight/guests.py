@@ -21,7 +21,7 @@ from nova.pci import stats
 from nova.virt import hardware
 
 from nova_epyc.scheduler import fitting
-from nova_epyc.scheduler import room
+from nova_epyc.scheduler.in_flight import room
 from nova_epyc.seams import convert
 from nova_epyc.seams import running
 
@@ -47,7 +47,7 @@ _ATTRIBUTES = [
 class _Arrival(NamedTuple):
     #: When it was asked for, with a row id to order those of one second.
     since: tuple[datetime.datetime, int]
-    guest: room.Claimant
+    guest: room.PendingGuest
     #: Its ``InstanceNUMATopology`` on this host, once its claim has saved it.
     claimed: Any = None
 
@@ -56,8 +56,8 @@ def read(
     context: Any,
     host: Any,
     consumers: Collection[str],
-    known: Mapping[str, room.Claimant],
-) -> tuple[room.Room, list[room.Claimant]]:
+    known: Mapping[str, room.PendingGuest],
+) -> tuple[room.Room, list[room.PendingGuest]]:
     """A host's room now, and the guests yet to claim there, oldest first.
 
     :param consumers: The host's consumers in Placement.
@@ -143,14 +143,14 @@ def _instances(
 
 
 def _build(
-    context: Any, mapping: Any, known: Mapping[str, room.Claimant]
+    context: Any, mapping: Any, known: Mapping[str, room.PendingGuest]
 ) -> _Arrival | None:
     """A new guest that is not yet in a cell."""
     uuid = mapping.instance_uuid
     if mapping.queued_for_delete:
         return None
     try:
-        guest = known.get(uuid) or room.Claimant.of_spec(
+        guest = known.get(uuid) or room.PendingGuest.of_spec(
             objects.RequestSpec.get_by_instance_uuid(context, uuid)
         )
     except exception.RequestSpecNotFound:
@@ -176,7 +176,7 @@ def _arrival(
         claimed = None
     else:
         return None
-    guest = _claimant(instance, instance.flavor)
+    guest = _pending_guest(instance, instance.flavor)
     return _Arrival((since, instance.id), guest, claimed)
 
 
@@ -196,7 +196,7 @@ def _moving(instance: Any, move: Any, host: str) -> _Arrival | None:
         flavor = objects.Flavor.get_by_id(
             instance.obj_context, move.new_instance_type_id
         )
-    guest = _claimant(instance, flavor)
+    guest = _pending_guest(instance, flavor)
     since = move.created_at, move.id
     saved = instance.migration_context
     if saved and saved.migration_id == move.id and move.dest_compute == host:
@@ -210,8 +210,8 @@ def _moving(instance: Any, move: Any, host: str) -> _Arrival | None:
     return _Arrival(since, guest)
 
 
-def _claimant(instance: Any, flavor: Any) -> room.Claimant:
-    return room.Claimant.of(
+def _pending_guest(instance: Any, flavor: Any) -> room.PendingGuest:
+    return room.PendingGuest.of(
         flavor, instance.image_meta, fitting.pci_requests(instance)
     )
 

@@ -11,20 +11,22 @@ from collections.abc import Sequence
 import enum
 import functools
 
-from nova_epyc.scheduler.room import Claimant
-from nova_epyc.scheduler.room import Room
+from nova_epyc.scheduler.in_flight.room import PendingGuest
+from nova_epyc.scheduler.in_flight.room import Room
 
-_Order = tuple[Claimant, ...]
+_Order = tuple[PendingGuest, ...]
 
 
-class Outlook(enum.Enum):
+class Verdict(enum.Enum):
     ROOM = enum.auto()
     #: It depends on who claims first. Any other host is better.
     DOUBT = enum.auto()
     FULL = enum.auto()
 
 
-def outlook(room: Room, ahead: Sequence[Claimant], guest: Claimant) -> Outlook:
+def verdict(
+    room: Room, ahead: Sequence[PendingGuest], guest: PendingGuest
+) -> Verdict:
     """Whether a guest fits without taking the place of one ahead of it."""
 
     @functools.cache
@@ -46,17 +48,17 @@ def outlook(room: Room, ahead: Sequence[Claimant], guest: Claimant) -> Outlook:
     everyone = (*ahead, guest)
     if not any(each.request.spec.pins_l3 for each in everyone):
         # Only fences make this worse than on stock Nova, which would try.
-        return Outlook.ROOM if harmless(everyone) else Outlook.DOUBT
+        return Verdict.ROOM if harmless(everyone) else Verdict.DOUBT
     verdicts = {harmless(order) for order in _orders(everyone)}
     if verdicts == {True}:
-        return Outlook.ROOM
-    return Outlook.DOUBT if True in verdicts else Outlook.FULL
+        return Verdict.ROOM
+    return Verdict.DOUBT if True in verdicts else Verdict.FULL
 
 
-def _orders(guests: Sequence[Claimant]) -> set[_Order]:
+def _orders(guests: Sequence[PendingGuest]) -> set[_Order]:
     """The likeliest order of claims, and the extremes."""
 
-    def size(guest: Claimant) -> int:
+    def size(guest: PendingGuest) -> int:
         return guest.request.pinned_vcpus
 
     return {
