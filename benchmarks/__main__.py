@@ -21,6 +21,7 @@ SECTIONS = (
     'speed',
     'devices',
     'whole_call',
+    'plain_guests',
     'commands',
     'defragment',
     'races',

@@ -19,6 +19,7 @@ from nova.tests import fixtures as nova_fixtures
 
 from benchmarks import report
 from nova_epyc.core.topology import cpuset
+from nova_epyc.scheduler import search
 from nova_epyc.testing import machine
 
 GUESTS = 200
@@ -75,6 +76,7 @@ class _Burst:
             long_rpc_timeout=3600,
             service_down_time=3600,
         )
+        nova.patch(search, 'RETRY_SECONDS', 3600)
         names = ['scheduler', *(f'other-{n}' for n in range(1, SCHEDULERS))]
         for name in names[1:]:
             nova.useFixture(nova_fixtures.ServiceFixture('scheduler', name))

@@ -3,7 +3,8 @@
 
 from nova_epyc.testing import cloud  # isort: skip
 
-from collections.abc import Callable, Iterator
+import collections
+from collections.abc import Callable, Iterable, Iterator
 import contextlib
 import functools
 import logging
@@ -18,14 +19,16 @@ from nova import objects
 import nova.conf
 from nova.scheduler import manager
 from nova.scheduler import request_filter
+from nova.scheduler.client.report import SchedulerReportClient
 from nova.scheduler.filters import numa_topology_filter
+import sqlalchemy
 
 from benchmarks import report
 from benchmarks import timing
 from benchmarks import workloads
 from nova_epyc.core.topology import hostmap
+from nova_epyc.scheduler import eligible_hosts
 from nova_epyc.scheduler import filters
-from nova_epyc.scheduler import required_trait
 from nova_epyc.scheduler import weights
 from nova_epyc.scheduler.patches import SEAMS
 from nova_epyc.toolkit.cloud import estate
@@ -62,9 +65,9 @@ class Meter:
 
 
 @contextlib.contextmanager
-def _seams(meter: Meter | None) -> Iterator[None]:
+def seams(meter: Meter | None) -> Iterator[None]:
     """Put all our scheduler code on a meter or, without one, take it out."""
-    ours = required_trait.require_epyc_host
+    ours = eligible_hosts.require_epyc_host
     checks = [f for f in request_filter.ALL_REQUEST_FILTERS if f is not ours]
     patches: list[Any] = []
     for point in (p for seam in SEAMS for p in seam.points):
@@ -95,10 +98,77 @@ def _seams(meter: Meter | None) -> Iterator[None]:
 
 
 class Cloud(cloud.Cloud):
-    """Its hosts are records alone, with no compute service behind them."""
+    """A cloud whose hosts are only records, with no compute service."""
 
-    def record(self, host: fleet.SimulatedHost) -> None:
+    def setUp(self) -> None:
+        super().setUp()
+        #: The compute node's UUID, by host name.
+        self.nodes: dict[str, str] = {}
+        #: What compute services tell a scheduler about their instances.
+        self.instance_info: dict[str, Any] = {}
+        #: The last call's reads of Nova's databases and Placement requests.
+        self.counts: collections.Counter[str] = collections.Counter()
+
+    def add_records(
+        self, hosts: Iterable[fleet.SimulatedHost], guests: int = 0
+    ) -> None:
+        """:param guests: How many consumers each host has in Placement."""
+        for trait in workloads.ROME.supply.own_traits:
+            if trait.startswith('CUSTOM_'):
+                self._place('put', f'/traits/{trait}')
+        for host in hosts:
+            name = host.origin.name
+            self._record(host, guests)
+            self.instance_info[name] = {
+                'instances': {
+                    self.allocate(name): None for _ in range(guests)
+                },
+                'updated': True,
+            }
+
+    def allocate(self, host: str, **resources: int) -> str:
+        """Give a host a new consumer in Placement, and return its UUID."""
+        consumer = str(uuid.uuid4())
+        held = {'resources': resources or {'MEMORY_MB': 1}}
+        self._place(
+            'put',
+            f'/allocations/{consumer}',
+            allocations={self.nodes[host]: held},
+            project_id='project',
+            user_id='user',
+        )
+        return consumer
+
+    def count_reads(self) -> None:
+        """Start to fill ``counts``."""
+        requests: list[str] = []
+
+        def counted(send: Callable[..., Any]) -> Callable[..., Any]:
+            def request(client: Any, url: str, *args: Any, **kw: Any) -> Any:
+                self.counts['placement'] += 1
+                requests.append(url)
+                try:
+                    return send(client, url, *args, **kw)
+                finally:
+                    requests.pop()
+
+            return request
+
+        def query(_: Any, cursor: Any, sql: str, *args: Any) -> None:
+            # Placement runs in this process, and its SQL is not Nova's.
+            if not requests and sql.startswith('SELECT') and 'FROM' in sql:
+                self.counts['database'] += 1
+
+        for verb in 'get', 'put', 'post', 'delete':
+            send = getattr(SchedulerReportClient, verb)
+            self.patch(SchedulerReportClient, verb, counted(send))
+        event = sqlalchemy.engine.Engine, 'before_cursor_execute', query
+        sqlalchemy.event.listen(*event)
+        self.addCleanup(sqlalchemy.event.remove, *event)
+
+    def _record(self, host: fleet.SimulatedHost, guests: int) -> None:
         name, node_uuid = host.origin.name, str(uuid.uuid4())
+        self.nodes[name] = node_uuid
         state = nova_view.HostView(host).state()
         objects.Service(self.ctxt, host=name, binary='nova-compute').create()
         objects.ComputeNode(
@@ -122,7 +192,10 @@ class Cloud(cloud.Cloud):
             ram_allocation_ratio=state.ram_allocation_ratio,
             disk_allocation_ratio=1.0,
             numa_topology=state.numa_topology._to_json(),
-            stats={hostmap.STATS_KEY: host.origin.map_text},
+            stats={
+                hostmap.STATS_KEY: host.origin.map_text,
+                'num_instances': guests,
+            },
         ).create()
         url = f'/resource_providers/{node_uuid}'
         [provider] = host.ledger.supply.providers
@@ -159,33 +232,43 @@ class Cloud(cloud.Cloud):
         )
         return epyc, manager.SchedulerManager()
 
-    def select(self, scheduler: Any, flavor: estate.Flavor) -> float:
-        """Schedule a new server, and return the seconds that it took."""
+    def select(
+        self, scheduler: Any, flavor: estate.Flavor, count: int = 1
+    ) -> float:
+        """Schedule new servers, and return the CPU seconds that it took.
+
+        The servers are then deleted. ``selected`` keeps Nova's answer.
+        """
         spec = nova_view.request_spec(flavor)
-        spec.instance_uuid = server = str(uuid.uuid4())
-        objects.InstanceMapping(
-            self.ctxt,
-            instance_uuid=server,
-            cell_mapping=None,
-            project_id=spec.project_id,
-            user_id=spec.user_id,
-        ).create()
-        # As compute services do, so that it need not ask the database.
-        scheduler.host_manager._instance_info = {
-            f'host{n}': {'instances': {}, 'updated': True}
-            for n in range(HOSTS)
-        }
-        timing.forget()
-        seconds = timing.seconds(
-            lambda: scheduler.select_destinations(
+        servers = [str(uuid.uuid4()) for _ in range(count)]
+        spec.instance_uuid, spec.num_instances = servers[0], count
+        for server in servers:
+            objects.InstanceMapping(
+                self.ctxt,
+                instance_uuid=server,
+                cell_mapping=None,
+                project_id=spec.project_id,
+                user_id=spec.user_id,
+            ).create()
+        scheduler.host_manager._instance_info = self.instance_info
+
+        def call() -> None:
+            self.selected = scheduler.select_destinations(
                 self.ctxt,
                 spec_obj=spec,
-                instance_uuids=[server],
+                instance_uuids=servers,
                 return_objects=True,
                 return_alternates=True,
             )
-        )
-        self.placement.delete(f'/allocations/{server}')
+
+        self.counts.clear()
+        seconds = timing.seconds(call)
+        nothing = {
+            'allocations': {},
+            'project_id': spec.project_id,
+            'user_id': spec.user_id,
+        }
+        self._place('post', '/allocations', **dict.fromkeys(servers, nothing))
         return seconds
 
 
@@ -195,11 +278,8 @@ def run() -> list[report.Table]:
         'whole-call', ('Flavor', 'Scheduler', 'Whole call', 'In our code')
     )
     with Cloud.running() as cloud:
-        for trait in workloads.ROME.supply.own_traits:
-            if trait.startswith('CUSTOM_'):
-                cloud._place('put', f'/traits/{trait}')
-        for host in workloads.part_full(fleet.copies([workloads.ROME], HOSTS)):
-            cloud.record(host)
+        hosts = fleet.copies([workloads.ROME], HOSTS)
+        cloud.add_records(workloads.part_full(hosts))
         epyc, stock = cloud.managers()
         cases = (
             ('Plain pinned', stock, workloads.PLAIN),
@@ -214,7 +294,8 @@ def run() -> list[report.Table]:
                     times, cases, strict=True
                 ):
                     meter = Meter()
-                    with _seams(meter if scheduler is epyc else None):
+                    timing.forget()
+                    with seams(meter if scheduler is epyc else None):
                         whole = cloud.select(
                             scheduler, workloads.flavor(16, specs)
                         )

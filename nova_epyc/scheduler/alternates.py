@@ -13,8 +13,6 @@ from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.scheduler import fitting
 from nova_epyc.seams import base
 
-Original = Callable[..., Any]
-
 
 def _applies(spec_obj: Any) -> bool:
     with base.failing_open('read the flavor'):
@@ -24,19 +22,18 @@ def _applies(spec_obj: Any) -> bool:
     return False
 
 
-def _sorted_hosts(
-    original: Original, manager: Any, spec_obj: Any, hosts: Any, index: int
-) -> Any:
-    if _applies(spec_obj):
-        # Nova leaves ties in hash order, which differs from process to
-        # process. The choice of alternates needs all schedulers to agree.
-        hosts = sorted(hosts, key=lambda host: host.uuid or '')
-    return original(manager, spec_obj, hosts, index)
+def in_agreed_order(hosts: list[Any], spec_obj: Any) -> list[Any]:
+    """Sort hosts so that every scheduler breaks a tie in the same way."""
+    if not _applies(spec_obj):
+        return hosts
+    # Nova leaves ties in hash order, which differs from process to process.
+    return sorted(hosts, key=lambda host: host.uuid or '')
 
 
-def _alternates(
-    original: Original,
+def _get_alternate_hosts(
+    original: Callable[..., Any],
     manager: Any,
+    /,
     selected_hosts: Any,
     spec_obj: Any,
     hosts: Any,
@@ -46,10 +43,11 @@ def _alternates(
     **kwargs: Any,
 ) -> Any:
     if num_alts and _applies(spec_obj):
-        if index:
-            # Nova would do this after a multi-create, and undo our order.
-            hosts, index = manager._get_sorted_hosts(spec_obj, hosts, index), 0
         with base.failing_open('order the alternates'):
+            if index:
+                # Nova would do this after a multi-create, and undo our order.
+                hosts = manager._get_sorted_hosts(spec_obj, hosts, index)
+                index = 0
             hosts = _emptiest_first(spec_obj, hosts)
     return original(
         manager,
@@ -84,12 +82,11 @@ SEAM = base.Seam(
         base.Point(
             'nova.scheduler.manager:SchedulerManager._get_sorted_hosts',
             'self spec_obj host_states index',
-            _sorted_hosts,
         ),
         base.Point(
             'nova.scheduler.manager:SchedulerManager._get_alternate_hosts',
             'self selected_hosts spec_obj hosts index num_alts',
-            _alternates,
+            _get_alternate_hosts,
         ),
     ),
 )

@@ -18,6 +18,7 @@ from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.scheduler import fitting
 from nova_epyc.scheduler import patches
+from nova_epyc.scheduler import search
 from nova_epyc.seams import base
 from nova_epyc.seams import convert
 
@@ -38,50 +39,66 @@ class EpycTopologyFilter(numa_topology_filter.NUMATopologyFilter):
     flavor that lacks ``hw:l3_pinning``.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         base.install(patches.SEAMS)
 
-    def filter_all(self, hosts: Iterable[Any], spec_obj: Any) -> list[Any]:
+    def filter_all(
+        self,
+        filter_obj_list: Iterable[Any],
+        spec_obj: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> list[Any]:
+        hosts = list(filter_obj_list)
         if utils.request_is_rebuild(spec_obj):
-            return list(hosts)
+            return hosts
         try:
             request = fitting.request_of(spec_obj)
         except errors.FlavorError as error:
             LOG.info('Request %s is refused: %s', _request_id(), error)
             return []
-        if request is None:
-            # Nova's filter would clone the request for each host, and then
-            # pass it. A cloud that never had that filter should not pay so.
-            if not convert.field(spec_obj, 'numa_topology'):
-                return list(hosts)
-            nova_passes = super().host_passes
-            return [host for host in hosts if nova_passes(host, spec_obj)]
+        # Nova's filter would clone the request for each host, and then pass
+        # it. A cloud that never had that filter should not pay for that.
+        if request is None and not convert.field(spec_obj, 'numa_topology'):
+            return hosts
 
-        judge = (
-            _l3_judge(spec_obj, request)
-            if request.spec.pins_l3
-            else functools.partial(self._nova_refusal, spec_obj, request)
-        )
+        if request and request.spec.pins_l3:
+            judge = _l3_judge(spec_obj, request)
+        else:
+            # This calls host_passes, with whatever else Nova gives that.
+            kept = set(super().filter_all(hosts, spec_obj, *args, **kwargs))
+
+            def judge(host: Any) -> Refusal | None:
+                if host in kept:
+                    return None
+                ours = request and fitting.allocator_of(host).check(request)
+                return ours or _NOVA_REFUSES
+
         passed, refused = [], []
         for host in hosts:
             if refusal := judge(host):
-                refused.append((host.host, refusal))
+                refused.append((host, refusal))
             else:
                 passed.append(host)
-        if refused and not passed:
-            _explain(refused, spec_obj)
+        if current := search.CURRENT.get():
+            current.latest.refused += [host for host, _ in refused]
+        if request and refused and not passed:
+            _report(refused, spec_obj)
         return passed
 
-    def host_passes(self, host_state: Any, spec_obj: Any) -> bool:
-        return bool(self.filter_all([host_state], spec_obj))
-
-    def _nova_refusal(
-        self, spec_obj: Any, request: Request, host: Any
-    ) -> Refusal | None:
-        if refusal := fitting.allocator_of(host).check(request):
-            return refusal
-        return None if super().host_passes(host, spec_obj) else _NOVA_REFUSES
+    def host_passes(
+        self, host_state: Any, spec_obj: Any, *args: Any, **kwargs: Any
+    ) -> bool:
+        try:
+            request = fitting.request_of(spec_obj)
+        except errors.FlavorError:
+            return False
+        if request and request.spec.pins_l3:
+            return not _l3_judge(spec_obj, request)(host_state)
+        if request and fitting.allocator_of(host_state).check(request):
+            return False
+        return bool(super().host_passes(host_state, spec_obj, *args, **kwargs))
 
 
 def _l3_judge(
@@ -127,16 +144,19 @@ def _request_id() -> str:
     return (current and current.request_id) or '(no id)'
 
 
-def _explain(refused: list[tuple[str, Refusal]], spec_obj: Any) -> None:
+def _report(refused: list[tuple[Any, Refusal]], spec_obj: Any) -> None:
+    """Log why no host is left, and keep the nearest miss for the tenant."""
     counts = collections.Counter(refusal.code for _, refusal in refused)
     host, nearest = min(refused, key=lambda each: each[1].shortfall)
+    if current := search.CURRENT.get():
+        current.latest.nearest_miss = nearest
     LOG.info(
         'No host has room for request %(request)s. Hosts refused: '
         '%(counts)s. Nearest miss: on %(host)s the guest %(why)s.',
         {
             'request': _request_id(),
             'counts': ', '.join(f'{c}={n}' for c, n in counts.most_common()),
-            'host': host,
+            'host': host.host,
             'why': nearest.message,
         },
         instance_uuid=convert.field(spec_obj, 'instance_uuid'),

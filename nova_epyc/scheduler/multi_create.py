@@ -2,7 +2,8 @@
 """In nova-scheduler: makes a multi-create count our pins and fences.
 
 Nova would consume the pins of its own fit, with no fence, and so send a host
-more guests than it can claim.
+more guests than it can claim. And it would start an affinity group on a host
+that is too full of fences to hold the other members.
 """
 
 from collections.abc import Callable
@@ -13,14 +14,48 @@ from nova.virt import hardware
 
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.scheduler import fitting
+from nova_epyc.scheduler import search
+from nova_epyc.scheduler.in_flight.room import Room
 from nova_epyc.seams import base
 from nova_epyc.seams import convert
 
 
-def _consume(original: Callable[..., None], host: Any, spec_obj: Any) -> None:
+def holds_group(current: search.Search, host: Any, alloc_req: Any) -> bool:
+    """Say whether a host has room for the affinity group of a multi-create.
+
+    Only the first member has a choice, so any other guest gets True.
+    """
+    count, latest = len(current.uuids), current.latest
+    if latest.placed or not current.starts_affinity_group:
+        return True
+    if host.uuid in current.failed_group_hosts:
+        return False
+    if host.numa_topology and not fitting.allocator_of(host).fault:
+        amounts = alloc_req['allocations'][host.uuid]['resources']
+        room = Room.of_host_state(host)
+        if (
+            any(
+                latest.free_in_placement(host.uuid, resource) < count * amount
+                for resource, amount in amounts.items()
+            )
+            or room.count(current.guest, count) < count
+        ):
+            latest.group_too_large = True
+            return False
+    return True
+
+
+def _consume(
+    original: Callable[..., None],
+    host: Any,
+    /,
+    spec_obj: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
     request = fitting.pinning_request(spec_obj)
     if request is None:
-        return original(host, spec_obj)
+        return original(host, spec_obj, *args, **kwargs)
 
     mapping = spec_obj.get_request_group_mapping()
     outcome = fitting.Fitter(spec_obj, request).fit(host, mapping)
@@ -28,7 +63,7 @@ def _consume(original: Callable[..., None], host: Any, spec_obj: Any) -> None:
     with utils.temporary_mutation(
         spec_obj, numa_topology=None, pci_requests=None
     ):
-        original(host, spec_obj)
+        original(host, spec_obj, *args, **kwargs)
     # Only a forced host gets here without a fit, and its claim refuses it.
     if isinstance(outcome, Refusal):
         return None

@@ -2,10 +2,8 @@
 """All that nova-scheduler gets wrapped, when it loads the filter."""
 
 from nova_epyc.scheduler import alternates
-from nova_epyc.scheduler import forced_hosts
+from nova_epyc.scheduler import eligible_hosts
 from nova_epyc.scheduler import multi_create
-from nova_epyc.scheduler import novas_filter
-from nova_epyc.scheduler import required_trait
 from nova_epyc.scheduler import retries
 from nova_epyc.scheduler.in_flight import races
 from nova_epyc.seams import affinity
@@ -18,7 +16,7 @@ _NAMES = {
         MIGRATING REBUILDING RESIZE_PREP SPAWNING UNSHELVING""",
     'nova.compute.vm_states': 'BUILDING',
     'nova.context': 'target_cell',
-    'nova.exception': 'RequestFilterFailed RequestSpecNotFound',
+    'nova.exception': 'NoValidHost RequestFilterFailed RequestSpecNotFound',
     'nova.objects': """
         CellMapping.get_by_uuid ComputeNode.get_by_uuid Flavor.get_by_id
         InstanceList.get_by_filters InstanceMappingList.get_by_instance_uuids
@@ -32,10 +30,8 @@ _NAMES = {
 }
 
 SEAMS = (
-    required_trait.SEAM,
+    eligible_hosts.SEAM,
     affinity.SEAM,
-    forced_hosts.SEAM,
-    novas_filter.SEAM,
     multi_create.SEAM,
     retries.SEAM,
     races.SEAM,

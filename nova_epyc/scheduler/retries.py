@@ -1,126 +1,123 @@
 # SPDX-License-Identifier: Apache-2.0
-"""In nova-scheduler: tries again before it refuses a pinned guest.
-
-Placement cannot see a fence. A host that is full of them still shows free
-``PCPU``, so it can crowd a host that has room out of a cut-off list of
-candidates, or take the first member of a group that it cannot hold.
-"""
+"""In nova-scheduler: runs the tries of a ``Search``, and words a refusal."""
 
 from collections.abc import Callable
-import itertools
 from typing import Any
 
+from nova import exception
 from nova.scheduler import utils
 from oslo_log import log as logging
 import oslo_messaging
 
+from nova_epyc.scheduler import fault_message
 from nova_epyc.scheduler import fitting
 from nova_epyc.scheduler import search
-from nova_epyc.scheduler.in_flight import room
 from nova_epyc.seams import base
 from nova_epyc.seams import convert
 
 LOG = logging.getLogger(__name__)
 
-Original = Callable[..., Any]
 
-
-def _select(
-    original: Original, manager: Any, context: Any, *args: Any, **kwargs: Any
+def _select_destinations(
+    original: Callable[..., Any],
+    manager: Any,
+    /,
+    context: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    spec_obj, guests = kwargs.get('spec_obj'), kwargs.get('instance_uuids')
-    if (
-        not guests
-        or not convert.pins_cpus(convert.field(spec_obj, 'numa_topology'))
-        or utils.request_is_rebuild(spec_obj)
-    ):
+    current = None
+    with base.failing_open('read the request'):
+        # Nova's RPC server passes these two by keyword.
+        current = _start(kwargs.get('spec_obj'), kwargs.get('instance_uuids'))
+    if current is None:
         return original(manager, context, *args, **kwargs)
 
-    # Each try leaves its choices in the request spec.
-    untouched = kwargs['spec_obj'].obj_clone()
-    current = search.Search(guests)
     token = search.CURRENT.set(current)
     try:
         while True:
             try:
                 return original(manager, context, *args, **kwargs)
-            except oslo_messaging.ExpectedException:  # It holds NoValidHost.
-                change = current.widen()
-                if not (change and _left_nothing(manager, context, guests)):
+            except oslo_messaging.ExpectedException as error:
+                if not _prepare_retry(current, manager, context):
+                    _raise_with_reason(current, error.exc_info[1])
                     raise
-            LOG.info('Scheduling again, %s.', change, instance_uuid=guests[0])
-            kwargs['spec_obj'] = untouched.obj_clone()
+            kwargs['spec_obj'] = current.spec_obj.obj_clone()
     finally:
         search.CURRENT.reset(token)
 
 
-def _left_nothing(manager: Any, context: Any, guests: list[str]) -> bool:
-    """Whether a failed multi-create gave back all that it had allocated.
+def _start(spec_obj: Any, uuids: list[str] | None) -> search.Search | None:
+    if spec_obj is None or not uuids or utils.request_is_rebuild(spec_obj):
+        return None
+    spec = convert.spec_of(spec_obj.flavor)
+    pinned = spec.pins_l3 or convert.pins_cpus(
+        convert.field(spec_obj, 'numa_topology')
+    )
+    if not (pinned or spec.needs_driver):
+        return None
+    # A copy, because each try leaves its choices in the request spec.
+    return search.Search(spec_obj.obj_clone(), uuids, pinned)
 
-    Nova would add the next try's allocation to one that is left.
-    """
-    with base.failing_open('check the allocations of a failed request'):
+
+def _prepare_retry(current: search.Search, manager: Any, context: Any) -> bool:
+    with base.failing_open('prepare another try'):
+        placed = current.uuids[: current.latest.placed.total()]
+        change = current.prepare_retry()
         held = manager.placement_client.get_allocs_for_consumer
-        return not any(held(context, g)['allocations'] for g in guests[:-1])
+        # Nova would add the next try's allocation to one that a failed
+        # multi-create could not give back.
+        if change and not any(held(context, u)['allocations'] for u in placed):
+            LOG.info(
+                'Scheduling again, %s.', change, instance_uuid=current.uuids[0]
+            )
+            return True
     return False
 
 
-def _candidates(
-    original: Original, client: Any, context: Any, resources: Any
+def _raise_with_reason(current: search.Search, error: Any) -> None:
+    """Raise Nova's ``NoValidHost`` anew, if we know what was missing."""
+    reason = None
+    with base.failing_open('say what was missing'):
+        # With no answer from Placement, the cause is not a lack of room.
+        if current.latest.candidates is not None:
+            request = fitting.request_of(current.spec_obj)
+            if ours := request and fault_message.of(request, current.latest):
+                reason = f'{error.kwargs["reason"]} {ours}'.strip()
+    if reason:
+        try:
+            raise exception.NoValidHost(reason=reason)
+        except exception.NoValidHost:
+            # It takes hold of the exception that is being handled.
+            raise oslo_messaging.ExpectedException() from None
+
+
+def _get_allocation_candidates(
+    original: Callable[..., Any],
+    client: Any,
+    /,
+    context: Any,
+    resources: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     current = search.CURRENT.get()
-    if current is None:
-        return original(client, context, resources)
-    if current.unlimited:
-        resources._limit = None
-    answer = original(client, context, resources)
-    found = len((answer and answer[0]) or ())
-    if resources._limit and found >= resources._limit:
-        current.latest.cut_off = True
+    # A try's second query is Nova's fallback, for VCPU in place of PCPU.
+    if current is None or current.latest.candidates is not None:
+        return original(client, context, resources, *args, **kwargs)
+
+    if resources._limit:
+        resources._limit *= current.limit_factor
+    answer = original(client, context, resources, *args, **kwargs)
+    if convert.spec_of(current.spec_obj.flavor).pins_l3:
+        # This stops the fallback. It is for hosts with no cpu_dedicated_set,
+        # which cannot take the guest; on others it would book shared CPUs.
+        resources.cpu_pinning_requested = False
+    if answer and answer[0] is not None:
+        latest, found = current.latest, len(answer[0])
+        latest.candidates, latest.providers = found, answer[1]
+        latest.cut_off = bool(resources._limit and found >= resources._limit)
     return answer
-
-
-def _sorted_hosts(
-    original: Original, manager: Any, spec_obj: Any, hosts: Any, index: int
-) -> Any:
-    hosts = original(manager, spec_obj, hosts, index)
-    current = search.CURRENT.get()
-    if current is None:
-        return hosts
-    if (
-        len(current.guests) > 1
-        and fitting.group_policy(spec_obj) == 'affinity'
-    ):
-        chosen = spec_obj.instance_group.hosts
-        if not chosen:
-            with base.failing_open('find a host for the affinity group'):
-                hosts = _for_group(current, spec_obj, hosts)
-        elif index == 1:
-            # Nova adds each member's host, so one entry is the first one's.
-            first = (
-                h.uuid for h in current.latest.hosts if [h.host] == chosen
-            )
-            current.latest.group_host = next(first, None)
-    current.latest.hosts = hosts
-    return hosts
-
-
-def _for_group(
-    current: search.Search, spec_obj: Any, hosts: list[Any]
-) -> list[Any]:
-    """The hosts from the best one on that holds every member."""
-    member = room.PendingGuest.of_spec(spec_obj)
-
-    def too_small(host: Any) -> bool:
-        topology = host.numa_topology
-        ledger = fitting.ledger_of(host, topology)
-        if ledger.allocator.fault or not topology:
-            return False
-        left = room.Room(ledger, topology, host.pci_stats)
-        return not left.holds(member, len(current.guests))
-
-    untried = (host for host in hosts if host.uuid not in current.passed_over)
-    return list(itertools.dropwhile(too_small, untried))
 
 
 SEAM = base.Seam(
@@ -129,7 +126,7 @@ SEAM = base.Seam(
         base.Point(
             'nova.scheduler.manager:SchedulerManager.select_destinations',
             # A decorator hides its parameters. Its caller names them.
-            wrapper=_select,
+            wrapper=_select_destinations,
         ),
         base.Point(
             'nova.scheduler.rpcapi:SchedulerAPI.select_destinations',
@@ -138,15 +135,11 @@ SEAM = base.Seam(
         base.Point(
             f'{base.PLACEMENT}.get_allocation_candidates',
             'self context resources',
-            _candidates,
+            _get_allocation_candidates,
         ),
         base.Point(
-            'nova.scheduler.utils:ResourceRequest.__init__', sets='_limit'
-        ),
-        base.Point(
-            'nova.scheduler.manager:SchedulerManager._get_sorted_hosts',
-            'self spec_obj host_states index',
-            _sorted_hosts,
+            'nova.scheduler.utils:ResourceRequest.__init__',
+            sets='_limit cpu_pinning_requested',
         ),
     ),
 )

@@ -3,6 +3,7 @@
 
 from nova.compute import rpcapi
 
+from nova_epyc.scheduler import search
 from nova_epyc.testing import machine
 from tests.functional import base
 
@@ -13,6 +14,8 @@ class TestCase(base.TestCase):
     def setUp(self):
         base.offer_gpus(self)
         super().setUp()
+        # What is held back stays so, however long the scheduler waits.
+        self.patch(search, '_SETTLING_SECONDS', 0)
         self.flags(
             build_failure_weight_multiplier=1e6, group='filter_scheduler'
         )

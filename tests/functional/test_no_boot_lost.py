@@ -9,6 +9,7 @@ from nova.compute import rpcapi
 from nova.scheduler.client import report
 from nova.tests.fixtures import libvirt as fakelibvirt
 
+from nova_epyc.scheduler.in_flight import guests
 from tests.functional import base
 from tests.functional import bursts
 
@@ -76,6 +77,11 @@ class NoBootLostTest(bursts.TestCase):
         flavor = self.ccx(6)
         servers = [self.boot(flavor) for _ in range(9)]
         self.assertEqual({*'abc'}, set(self.outcomes(servers)))
+        for server in servers:
+            [held] = self._get_allocations_by_server_uuid(
+                server['id']
+            ).values()
+            self.assertEqual(6, held['resources'].get('PCPU'))
 
     def test_devices_beside_an_orphaned_consumer(self):
         gpus = fakelibvirt.HostPCIDevicesInfo(num_pci=2, num_pfs=0, num_vfs=0)
@@ -192,6 +198,23 @@ class InFlightTest(bursts.TestCase):
         release()
         self.assertEqual('new', base.host_of(self.settled(leaving)))
 
+    def test_a_lost_move_or_build_stops_counting(self):
+        server = self.active(self.small)
+        self.add_host('tight', ONE)
+        self.hold(rpcapi.ComputeAPI, 'prep_resize')
+        self.hold_builds()
+        self.api.post_server_action(
+            server['id'], {'migrate': {'host': 'tight'}}
+        )
+        self.assertRegex(
+            self.refused(self.small, host='tight'),
+            '^No valid host .* The server needs enough free L3 domains',
+        )
+        self.patch(guests, 'LOST_AFTER_SECONDS', 0)
+        for _ in range(2):
+            late = self.create(self.small, host='tight')
+            self.assertEqual({'tight'}, self.providers(late))
+
     def test_a_plain_pinned_guest_leaves_room_for_ours(self):
         self.add_host('tight', ONE)
         release = self.hold_builds()
@@ -268,7 +291,7 @@ class SecondTryTest(bursts.TestCase):
         for _ in range(3):
             self.active(small, host=base.host_of(probe))
         self.active(plain)
-        self.assertIn('Scheduling again, with every candidate', self.log)
+        self.assertIn('Scheduling again, with more candidates', self.log)
 
     def test_a_group_passes_over_a_host_that_lacks_something_else(self):
         self.add_host('no-disk', SEVEN)

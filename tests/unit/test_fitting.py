@@ -11,9 +11,14 @@ from nova.virt import hardware
 
 from benchmarks import workloads
 from nova_epyc.core.allocation.ledger import Ledger
+from nova_epyc.core.allocation.refusals import Refusal
+from nova_epyc.scheduler import fault_message
 from nova_epyc.scheduler import filters
 from nova_epyc.scheduler import fitting
+from nova_epyc.scheduler import search
 from nova_epyc.scheduler import weights
+from nova_epyc.scheduler.in_flight import forecast
+from nova_epyc.scheduler.in_flight import room
 from nova_epyc.seams import convert
 from nova_epyc.toolkit.simulation import fleet
 from nova_epyc.toolkit.simulation import nova_view
@@ -142,3 +147,51 @@ class ThreadsTest(unittest.TestCase):
         [cell] = alone[0][0][2].cells
         with self.assertRaises(TypeError):
             cell.pins[0] = 1
+
+
+class ForecastTest(unittest.TestCase):
+    def test_thousands_of_guests_in_flight(self):
+        [kind] = fleet.copies([workloads.ROME], 1)
+        state = nova_view.HostView(fleet.SimulatedHost(kind)).state()
+        floating, small, large = (
+            room.PendingGuest.of_spec(
+                nova_view.request_spec(workloads.flavor(vcpus, specs))
+            )
+            for vcpus, specs in (
+                (1, {}),
+                (2, workloads.AUTO),
+                (100, workloads.AUTO),
+            )
+        )
+        for ahead, guest, expected in (
+            ([floating] * 5000, small, 'FITS'),
+            ([small] * 100, large, 'FULL'),
+            ([small] * 450, large, 'FULL'),
+        ):
+            host = forecast.ClaimForecast(
+                room.Room.of_host_state(state), ahead
+            )
+            self.assertEqual(expected, host.predict(guest).name)
+
+
+class FaultMessageTest(unittest.TestCase):
+    def test_every_message_is_short_and_describes_no_host(self):
+        tries = [
+            search.Try(candidates=0),
+            search.Try(candidates=1, lost={'secret': None}),
+            search.Try(candidates=1, group_too_large=True),
+            *(
+                search.Try(candidates=1, nearest_miss=Refusal(code, 'secret'))
+                for code in fault_message._MISSING
+            ),
+        ]
+        novas = (
+            'No valid host was found. There are not enough hosts available. '
+        )
+        for level in 'ccd', 'ccx', 'core', 'auto', 'thread':
+            specs = {**workloads.PLAIN, 'hw:l3_pinning': level}
+            spec = nova_view.request_spec(workloads.flavor(2, specs))
+            for failed in tries:
+                text = fault_message.of(fitting.request_of(spec), failed)
+                self.assertLessEqual(len(novas + text), 255)
+                self.assertNotRegex(text, r'secret|(?<!L)\d')

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Judges whether a guest will fit once those in flight have claimed.
+"""Judges whether a guest will fit once the guests in flight have claimed.
 
 Placement cannot reserve a CCX, so without this every request of a burst would
 be sent to the same last free one. The guests may claim in any order, and the
@@ -17,53 +17,68 @@ from nova_epyc.scheduler.in_flight.room import Room
 _Order = tuple[PendingGuest, ...]
 
 
-class Verdict(enum.Enum):
-    ROOM = enum.auto()
-    #: It depends on who claims first. Any other host is better.
-    DOUBT = enum.auto()
+class Prediction(enum.Enum):
+    FITS = enum.auto()
+    #: The guest fits in some orders of claims. Any other host is better.
+    DOUBTFUL = enum.auto()
     FULL = enum.auto()
 
 
-def verdict(
-    room: Room, ahead: Sequence[PendingGuest], guest: PendingGuest
-) -> Verdict:
-    """Whether a guest fits without taking the place of one ahead of it."""
+class ClaimForecast:
+    """Plays the claims that one host is about to make."""
 
-    @functools.cache
-    def claimed(order: _Order) -> tuple[Room, _Order]:
-        """What is left, and whose claims failed."""
-        if not order:
-            return room, ()
-        left, lost = claimed(order[:-1])
-        after = left.after(order[-1])
-        return (after, lost) if after else (left, (*lost, order[-1]))
+    def __init__(self, room: Room, ahead: Sequence[PendingGuest]) -> None:
+        """:param ahead: Other requests' guests in flight, oldest first."""
+        self._room, self._ahead = room, tuple(ahead)
+        # Cached, because each guest of a multi-create replays the claims of
+        # those before it.
+        self._after = functools.cache(Room.after)
 
-    def harmless(order: _Order) -> bool:
-        _, lost = claimed(order)
-        return not lost or (
-            guest not in lost
-            and all(len(lost) <= len(claimed(o)[1]) for o in _orders(ahead))
-        )
+    def predict(self, guest: PendingGuest, earlier: int = 0) -> Prediction:
+        """Say whether a guest fits without displacing a guest ahead of it.
 
-    everyone = (*ahead, guest)
-    if not any(each.request.spec.pins_l3 for each in everyone):
-        # Only fences make this worse than on stock Nova, which would try.
-        return Verdict.ROOM if harmless(everyone) else Verdict.DOUBT
-    verdicts = {harmless(order) for order in _orders(everyone)}
-    if verdicts == {True}:
-        return Verdict.ROOM
-    return Verdict.DOUBT if True in verdicts else Verdict.FULL
+        :param earlier: How many guests of the same request go there too.
+        """
+        ahead = (*self._ahead, *[guest] * earlier)
+        everyone = (*ahead, guest)
+
+        def harmless(order: _Order) -> bool:
+            failed = self._failed_claims(order)
+            if not failed or guest in failed:
+                return not failed
+            return all(
+                len(failed) <= len(self._failed_claims(without))
+                for without in _orders(ahead)
+            )
+
+        if not any(each.request.spec.pins_l3 for each in everyone):
+            # Only fences make this worse than on stock Nova, which would try.
+            fits = harmless(everyone)
+            return Prediction.FITS if fits else Prediction.DOUBTFUL
+        results = {harmless(order) for order in _orders(everyone)}
+        if results == {True}:
+            return Prediction.FITS
+        return Prediction.DOUBTFUL if True in results else Prediction.FULL
+
+    def _failed_claims(self, order: _Order) -> list[PendingGuest]:
+        room, failed = self._room, []
+        for guest in order:
+            if left := self._after(room, guest):
+                room = left
+            else:
+                failed.append(guest)
+        return failed
 
 
-def _orders(guests: Sequence[PendingGuest]) -> set[_Order]:
-    """The likeliest order of claims, and the extremes."""
+def _orders(guests: _Order) -> set[_Order]:
+    """Return the likeliest order of claims, and the extreme orders."""
 
     def size(guest: PendingGuest) -> int:
         return guest.request.pinned_vcpus
 
     return {
-        tuple(guests),
-        tuple(reversed(guests)),
+        guests,
+        guests[::-1],
         tuple(sorted(guests, key=size)),
         tuple(sorted(guests, key=size, reverse=True)),
     }

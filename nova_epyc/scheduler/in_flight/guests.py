@@ -7,7 +7,7 @@ unshelve, an evacuation, a resize and a migration alike.
 """
 
 import collections
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 import dataclasses
 import datetime
 from typing import Any, NamedTuple
@@ -19,7 +19,9 @@ from nova.compute import vm_states
 import nova.context
 from nova.pci import stats
 from nova.virt import hardware
+from oslo_utils import timeutils
 
+from nova_epyc.core.guest.assignment import LOST_AFTER_SECONDS
 from nova_epyc.scheduler import fitting
 from nova_epyc.scheduler.in_flight import room
 from nova_epyc.seams import convert
@@ -44,24 +46,29 @@ _ATTRIBUTES = [
 ]
 
 
+class HostGuests(NamedTuple):
+    #: What the host has left, after every claim that has been made.
+    room: room.Room
+    #: By UUID, the guests that are yet to claim CPUs, pages or devices there.
+    #: The oldest comes first.
+    in_flight: dict[str, room.PendingGuest]
+    #: The UUIDs of the guests that have been on their way for too long.
+    lost: set[str]
+
+
 class _Arrival(NamedTuple):
-    #: When it was asked for, with a row id to order those of one second.
+    uuid: str
+    #: When the build or move began, with a row id to order one second's.
     since: tuple[datetime.datetime, int]
     guest: room.PendingGuest
-    #: Its ``InstanceNUMATopology`` on this host, once its claim has saved it.
+    #: The guest's ``InstanceNUMATopology`` here, once a claim has saved it.
     claimed: Any = None
 
 
-def read(
-    context: Any,
-    host: Any,
-    consumers: Collection[str],
-    known: Mapping[str, room.PendingGuest],
-) -> tuple[room.Room, list[room.PendingGuest]]:
-    """A host's room now, and the guests yet to claim there, oldest first.
+def read(context: Any, host: Any, consumers: Collection[str]) -> HostGuests:
+    """Read a host's usage, and how far each of its consumers has got.
 
-    :param consumers: The host's consumers in Placement.
-    :param known: The guests of this very request, by UUID.
+    :param consumers: The UUIDs of the host's consumers in Placement.
     """
     # Guests move on while this reads. To count each once: note those that may
     # be in flight, then read the host, and only then see how far they got.
@@ -84,12 +91,17 @@ def read(
         for instance in _instances(context, cell, uuids, _ATTRIBUTES):
             unbuilt.pop(instance.uuid, None)
             arrivals.append(_arrival(instance, host.host, consumers))
-    arrivals += [_build(context, each, known) for each in unbuilt.values()]
-    found = sorted(filter(None, arrivals), key=lambda each: each.since)
-    return (
-        _room(host, node, [each for each in found if each.claimed]),
-        [each.guest for each in found if not each.claimed],
-    )
+    arrivals += [_build(context, each) for each in unbuilt.values()]
+
+    claimed, in_flight, lost = [], {}, set()
+    for each in sorted(filter(None, arrivals), key=lambda each: each.since):
+        if each.claimed:
+            claimed.append(each)
+        elif timeutils.is_older_than(each.since[0], LOST_AFTER_SECONDS):
+            lost.add(each.uuid)
+        elif each.guest.topology or each.guest.devices:
+            in_flight[each.uuid] = each.guest
+    return HostGuests(_room(host, node, claimed), in_flight, lost)
 
 
 def moving(context: Any, host: Any) -> set[str]:
@@ -142,20 +154,18 @@ def _instances(
         )
 
 
-def _build(
-    context: Any, mapping: Any, known: Mapping[str, room.PendingGuest]
-) -> _Arrival | None:
+def _build(context: Any, mapping: Any) -> _Arrival | None:
     """A new guest that is not yet in a cell."""
     uuid = mapping.instance_uuid
     if mapping.queued_for_delete:
         return None
     try:
-        guest = known.get(uuid) or room.PendingGuest.of_spec(
+        guest = room.PendingGuest.of_spec(
             objects.RequestSpec.get_by_instance_uuid(context, uuid)
         )
     except exception.RequestSpecNotFound:
         return None
-    return _Arrival((mapping.created_at, mapping.id), guest)
+    return _Arrival(uuid, (mapping.created_at, mapping.id), guest)
 
 
 def _arrival(
@@ -177,7 +187,7 @@ def _arrival(
     else:
         return None
     guest = _pending_guest(instance, instance.flavor)
-    return _Arrival((since, instance.id), guest, claimed)
+    return _Arrival(instance.uuid, (since, instance.id), guest, claimed)
 
 
 def _move(instance: Any) -> Any:
@@ -201,13 +211,15 @@ def _moving(instance: Any, move: Any, host: str) -> _Arrival | None:
     saved = instance.migration_context
     if saved and saved.migration_id == move.id and move.dest_compute == host:
         claimed = saved.new_numa_topology
-        return _Arrival(since, guest, claimed) if claimed else None
+        if not claimed:
+            return None
+        return _Arrival(instance.uuid, since, guest, claimed)
     if move.is_live_migration and guest.request.spec.pins_l3:
         request = running.live_request(
             instance.obj_context, instance, guest.request
         )
         guest = dataclasses.replace(guest, request=request)
-    return _Arrival(since, guest)
+    return _Arrival(instance.uuid, since, guest)
 
 
 def _pending_guest(instance: Any, flavor: Any) -> room.PendingGuest:

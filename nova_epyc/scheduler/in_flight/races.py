@@ -1,16 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
 """In nova-scheduler: keeps concurrent requests from racing for one unit.
 
-Placement is the one record that all schedulers share. So a request looks at a
-host's other consumers before it allocates there, and again afterwards. Of two
-that allocate at once, at least one sees the other.
+Placement is the one record that all schedulers share. So a request lists a
+host's other consumers after it allocates there, and withdraws if they leave
+no room. Of two that allocate at once, at least one sees the other.
 
 The host's claim has the last word, so whatever fails here leaves the request
 to go on as it would on stock Nova.
 """
 
-from collections.abc import Callable
-import dataclasses
+from collections.abc import Callable, Collection, Hashable
 import functools
 import random
 import time
@@ -20,11 +19,12 @@ from oslo_log import log as logging
 
 from nova_epyc import conf
 from nova_epyc.scheduler import fitting
+from nova_epyc.scheduler import multi_create
 from nova_epyc.scheduler import search
-from nova_epyc.scheduler.in_flight import forecast
 from nova_epyc.scheduler.in_flight import guests
-from nova_epyc.scheduler.in_flight import room
-from nova_epyc.scheduler.in_flight.forecast import Verdict
+from nova_epyc.scheduler.in_flight.forecast import ClaimForecast
+from nova_epyc.scheduler.in_flight.forecast import Prediction
+from nova_epyc.scheduler.in_flight.room import PendingGuest
 from nova_epyc.seams import base
 from nova_epyc.seams import convert
 
@@ -36,7 +36,8 @@ _SECONDS_APART = 0.5
 
 def _claim_resources(
     original: Callable[..., Any],
-    context: Any,
+    /,
+    ctx: Any,
     client: Any,
     spec_obj: Any,
     instance_uuid: str,
@@ -44,147 +45,232 @@ def _claim_resources(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    def allocate() -> Any:
+    def claim() -> Any:
         return original(
-            context,
-            client,
-            spec_obj,
-            instance_uuid,
-            alloc_req,
-            *args,
-            **kwargs,
+            ctx, client, spec_obj, instance_uuid, alloc_req, *args, **kwargs
         )
 
-    bid = None
+    current = search.CURRENT.get()
+    if current is None or not current.pinned:
+        return claim()
+
+    host = allocator = None
     with base.failing_open('read the request'):
-        bid = _bid(context, client, spec_obj, instance_uuid, alloc_req)
-    return bid.make(allocate) if bid else allocate()
+        providers, passed = alloc_req['allocations'], current.latest.passed
+        host = next(passed[uuid] for uuid in providers if uuid in passed)
+        if not multi_create.holds_group(current, host, alloc_req):
+            return False
+        allocator = _allocator_for(ctx, client, current, host)
+    if allocator:
+        answer = allocator.allocate(instance_uuid, providers, claim)
+    else:
+        answer = claim()
+    if answer and host:
+        current.latest.placed[host.uuid] += 1
+    return answer
 
 
-@dataclasses.dataclass
-class _Bid:
-    """One guest's wish for one host."""
+def _allocator_for(
+    context: Any, client: Any, current: search.Search, host: Any
+) -> 'HostAllocator | None':
+    """Return the try's allocator for a host, or None to leave it to Nova."""
+    if not (
+        conf.CONF.epyc.avoid_races
+        and fitting.allocator_of(host).host_map.offers_l3
+    ):
+        return None
+    known: dict[str, HostAllocator] = current.latest.allocators
+    if host.uuid not in known:
+        known[host.uuid] = HostAllocator(context, client, current, host)
+    return known[host.uuid]
 
-    context: Any
-    client: Any
-    search: search.Search
-    uuid: str
-    guest: room.PendingGuest
-    group: Any
-    host: Any
-    #: The resource providers that it would allocate from.
-    providers: set[str]
-    #: How many guests were yet to claim there, at the last look.
-    ahead: int = 0
 
-    def make(self, allocate: Callable[[], Any]) -> Any:
-        """Allocate on the host, unless guests in flight leave no room."""
-        for _ in range(_ATTEMPTS):
+class HostAllocator:
+    """Allocates a request's guests on one host, during one try.
+
+    It keeps what it has read, so a multi-create reads the databases again
+    only when another request comes to the host.
+    """
+
+    def __init__(
+        self, context: Any, client: Any, current: search.Search, host: Any
+    ) -> None:
+        self._context, self._client = context, client
+        self._search, self._try, self._host = current, current.latest, host
+        self._own = set(current.uuids)
+        self._plain = not convert.spec_of(current.spec_obj.flavor).pins_l3
+        # As the filter saw the host, before this request consumed from it.
+        self._filtered_topology = host.numa_topology
+        self._filtered_instances = host.num_instances
+        #: The other consumers that the last read took into account.
+        self._counted: set[str] = set()
+        #: None while the filter's view of the host is all there is to know.
+        self._found: guests.HostGuests | None = None
+        self._forecast: ClaimForecast | None = None
+        self._group_members = 0
+        self._skipped = self._placement_refused = False
+
+    def allocate(
+        self, uuid: str, providers: Collection[str], claim: Callable[[], Any]
+    ) -> Any:
+        """Allocate a guest, unless the guests in flight leave no room.
+
+        :param claim: Nova's own allocation, whose answer is returned.
+        """
+        if self._skipped:
+            return False
+        for attempt in range(_ATTEMPTS):
             began = time.monotonic()
-            others = before = self._others()
-            if not self._has_room(before):
-                break
-            if not (answer := allocate()):
-                self._lose_to(others)
+            looked = bool(attempt) or self._must_look_first()
+            if looked:
+                self._read(self._other_consumers())
+                if not self._has_room():
+                    break
+            if not (answer := claim()):
+                self._note_refusal_by_placement()
                 return answer
-            others = self._others()
-            if before is None or others is None or others <= before:
+            others = self._other_consumers()
+            if others <= self._counted:
                 return answer
-            if self._has_room(others):
+            self._read(others)
+            if self._has_room():
                 return answer
-            if not self._withdraw():
+            if not self._withdraw(uuid, providers):
                 # Nova would add its next host to an allocation that is left,
                 # so the guest stays. Asking again mends a half-done DELETE.
-                return allocate() is not False
-            # The other may be backing off too. Then the quicker one wins, if
-            # they part by about as long as an attempt takes.
-            apart = max(time.monotonic() - began, _SECONDS_APART)
-            time.sleep(random.uniform(0, apart))
+                return claim() is not False
+            if looked and attempt + 1 < _ATTEMPTS:
+                # The other may be backing off too. Then the quicker one wins,
+                # if they part by about as long as an attempt takes.
+                apart = max(time.monotonic() - began, _SECONDS_APART)
+                time.sleep(random.uniform(0, apart))
         else:
-            self.search.latest.collided = True
-        self._lose_to(others)
+            self._try.collided = True
+        self._skipped = True
+        self._try.doubted |= self._predict() is Prediction.DOUBTFUL
+        self._note_loss()
         LOG.info(
             'Skipping host %s: guests that are on their way there leave no '
             'room.',
-            self.host.host,
-            instance_uuid=self.uuid,
+            self._host.host,
+            instance_uuid=uuid,
         )
         return False
 
-    def _lose_to(self, others: set[str] | None) -> None:
-        if rivals := (others or set()) - set(self.search.guests):
-            self.search.latest.rivals[self.host.uuid] = rivals, self.ahead
+    def _must_look_first(self) -> bool:
+        """Say whether to read the host before allocating, as well as after."""
+        if self._try.placed[self._host.uuid] or self._counted:
+            return not self._has_room()
+        # Looking first only saves a withdrawal. Nova spreads plain guests, so
+        # they seldom meet another request, and they should not pay for it.
+        return not self._plain or self._search.contended
 
-    def _others(self) -> set[str] | None:
-        with base.failing_open(f'list the guests of host {self.host.host}'):
-            found = self.client.get_allocations_for_resource_provider(
-                self.context, self.host.uuid
+    def _other_consumers(self) -> set[str]:
+        with base.failing_open(f'list the guests of host {self._host.host}'):
+            found = self._client.get_allocations_for_resource_provider(
+                self._context, self._host.uuid
             )
-            return set(found.allocations) - {self.uuid}
-        return None
+            return set(found.allocations) - self._own
+        return set()
 
-    def _has_room(self, others: set[str] | None) -> bool:
-        verdict = Verdict.ROOM
-        if others:
-            with base.failing_open(f'count the guests of {self.host.host}'):
-                verdict = self._verdict(others)
-        if verdict is Verdict.DOUBT and not self.search.accept_doubtful_hosts:
-            self.search.latest.doubted = True
-            return False
-        return verdict is not Verdict.FULL
+    def _read(self, others: set[str]) -> None:
+        """Find out which of a host's other consumers are in flight."""
+        self._counted, self._group_members = others, 0
+        self._found = self._forecast = None
+        with base.failing_open(f'count the guests of {self._host.host}'):
+            if not others or (self._plain and self._filter_saw(others)):
+                return
+            found = guests.read(self._context, self._host, others)
+            self._found = found
+            if not (self._plain and self._adds_nothing(found)):
+                ahead = list(found.in_flight.values())
+                self._forecast = ClaimForecast(found.room, ahead)
+            self._group_members = self._count_members(others - found.lost)
 
-    def _verdict(self, others: set[str]) -> Verdict:
-        siblings = dict.fromkeys(self.search.guests, self.guest)
-        left, ahead = guests.read(self.context, self.host, others, siblings)
-        self.ahead = len(ahead)
-        verdict = forecast.verdict(left, ahead, self.guest)
-        if verdict is Verdict.ROOM and self._crowds_group(others):
-            return Verdict.DOUBT
-        return verdict
+    def _filter_saw(self, others: set[str]) -> bool:
+        """Say whether the filter's view of the host had just these guests."""
+        return bool(
+            len(others) == self._filtered_instances
+            and others <= self._host.instances.keys()
+        )
 
-    def _crowds_group(self, others: set[str]) -> bool:
-        """Nova's filter misses a member that is in flight, or may revert.
+    def _adds_nothing(self, found: guests.HostGuests) -> bool:
+        """Say whether a forecast would only repeat Nova's slow NUMA fit."""
+        filtered = fitting.ledger_of(self._host, self._filtered_topology)
+        return (
+            not (found.in_flight or self._search.guest.devices)
+            and found.room.ledger.nodes == filtered.nodes
+        )
 
-        The compute node then refuses the second member, and packing is what
-        sends both to one host.
-        """
-        if convert.field(self.group, 'policy') != 'anti-affinity':
-            return False
-        most = int(self.group.rules.get('max_server_per_host', 1))
-        there = others | guests.moving(self.context, self.host)
-        return len(there & set(self.group.members) - {self.uuid}) >= most
+    def _count_members(self, others: set[str]) -> int:
+        # Nova's anti-affinity filter misses a member that is in flight, or
+        # that may revert. The compute node then refuses the second member,
+        # and packing is what sends both to one host.
+        spec_obj = self._search.spec_obj
+        if fitting.group_policy(spec_obj) != 'anti-affinity':
+            return 0
+        there = others | guests.moving(self._context, self._host)
+        return len(there & set(spec_obj.instance_group.members) - self._own)
 
-    def _withdraw(self) -> bool:
-        with base.failing_open(f'withdraw from host {self.host.host}'):
-            held = self.client.get_allocs_for_consumer(self.context, self.uuid)
+    def _predict(self) -> Prediction:
+        earlier = self._try.placed[self._host.uuid]
+        with base.failing_open(f'count the guests of {self._host.host}'):
+            if self._forecast:
+                found = self._forecast.predict(self._search.guest, earlier)
+                if found is not Prediction.FITS:
+                    return found
+            if self._group_members:
+                rules = self._search.spec_obj.instance_group.rules
+                most = int(rules.get('max_server_per_host', 1))
+                if self._group_members + earlier >= most:
+                    return Prediction.DOUBTFUL
+        return Prediction.FITS
+
+    def _has_room(self) -> bool:
+        prediction = self._predict()
+        if prediction is Prediction.DOUBTFUL:
+            return self._search.accept_doubtful_hosts
+        return prediction is Prediction.FITS
+
+    def _note_refusal_by_placement(self) -> None:
+        # Nova asks again for each later guest of a multi-create.
+        if self._placement_refused:
+            return
+        self._placement_refused = True
+        if not (others := self._other_consumers()) <= self._counted:
+            self._read(others)
+        # Only a pinned guest ever withdraws.
+        if any(guest.request.pinned_vcpus for guest in self._ahead()):
+            self._note_loss()
+
+    def _ahead(self) -> list[PendingGuest]:
+        return list(self._found.in_flight.values()) if self._found else []
+
+    def _note_loss(self) -> None:
+        progress: Hashable = None
+        if found := self._found:
+            progress = frozenset(found.in_flight), found.room.ledger.free
+        self._try.lost[self._host.uuid] = progress
+        self._try.fence_in_flight |= any(
+            guest.request.spec.pins_l3 for guest in self._ahead()
+        )
+        self._search.contended = True
+
+    def _withdraw(self, uuid: str, providers: Collection[str]) -> bool:
+        context, client = self._context, self._client
+        with base.failing_open(f'withdraw from host {self._host.host}'):
+            held = client.get_allocs_for_consumer(context, uuid)
             undo = functools.partial(
-                self.client.delete_allocation_for_instance, force=True
+                client.delete_allocation_for_instance, force=True
             )
-            if held['allocations'].keys() - self.providers:
+            if held['allocations'].keys() - providers:
                 # An evacuation holds its source too, under the same consumer.
                 undo = functools.partial(
-                    self.client.remove_provider_tree_from_instance_allocation,
-                    root_rp_uuid=self.host.uuid,
+                    client.remove_provider_tree_from_instance_allocation,
+                    root_rp_uuid=self._host.uuid,
                 )
-            return bool(undo(self.context, self.uuid))
+            return bool(undo(context, uuid))
         return False
-
-
-def _bid(
-    context: Any, client: Any, spec_obj: Any, uuid: str, alloc_req: Any
-) -> _Bid | None:
-    """None where there is no race of ours to avoid."""
-    current = search.CURRENT.get()
-    if current is None or not conf.CONF.epyc.avoid_races:
-        return None
-    providers = set(alloc_req['allocations'])
-    host = next(h for h in current.latest.hosts if h.uuid in providers)
-    guest = room.PendingGuest.of_spec(spec_obj)
-    allocator = fitting.allocator_of(host)
-    if allocator.check(guest.request) or not allocator.host_map.offers_l3:
-        return None
-    group = convert.field(spec_obj, 'instance_group')
-    return _Bid(context, client, current, uuid, guest, group, host, providers)
 
 
 SEAM = base.Seam(

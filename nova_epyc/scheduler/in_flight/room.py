@@ -65,7 +65,7 @@ def _from_any_provider(pci_request: Any) -> Any:
     return loose
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Room:
     """The CPUs, pages and PCI devices that a host has left."""
 
@@ -73,6 +73,11 @@ class Room:
     #: Its ``NUMATopology``. The usage is in the ledger.
     topology: Any
     pci_stats: Any
+
+    @classmethod
+    def of_host_state(cls, host: Any) -> Self:
+        topology = host.numa_topology
+        return cls(fitting.ledger_of(host, topology), topology, host.pci_stats)
 
     def after(self, guest: PendingGuest) -> 'Room | None':
         """What is left once a guest has claimed, or None if it cannot."""
@@ -82,11 +87,12 @@ class Room:
         left = dataclasses.replace(self, ledger=self.ledger.take(assignment))
         return left.without_devices(guest.devices, assignment.nodes)
 
-    def holds(self, guest: PendingGuest, count: int) -> bool:
-        room: Room | None = self
-        for _ in range(count):
-            room = room and room.after(guest)
-        return room is not None
+    def count(self, guest: PendingGuest, most: int) -> int:
+        """Return how many such guests fit, but count no more than ``most``."""
+        room, count = self, 0
+        while count < most and (left := room.after(guest)):
+            room, count = left, count + 1
+        return count
 
     def without_devices(
         self, devices: Sequence[Any], node_ids: Sequence[int]
