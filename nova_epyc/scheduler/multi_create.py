@@ -30,18 +30,17 @@ def holds_group(current: search.Search, host: Any, alloc_req: Any) -> bool:
         return True
     if host.uuid in current.failed_group_hosts:
         return False
-    if host.numa_topology and not fitting.allocator_of(host).fault:
-        amounts = alloc_req['allocations'][host.uuid]['resources']
-        room = Room.of_host_state(host)
-        if (
-            any(
-                latest.free_in_placement(host.uuid, resource) < count * amount
-                for resource, amount in amounts.items()
-            )
-            or room.count(current.guest, count) < count
-        ):
-            latest.group_too_large = True
-            return False
+    if not host.numa_topology or fitting.allocator_of(host).fault:
+        return True
+    amounts = alloc_req['allocations'][host.uuid]['resources']
+    # A host from Nova's fallback query may have no summary here.
+    short = host.uuid in latest.providers and any(
+        latest.free_in_placement(host.uuid, resource) < count * amount
+        for resource, amount in amounts.items()
+    )
+    if short or Room.of_host_state(host).count(current.guest, count) < count:
+        latest.group_too_large = True
+        return False
     return True
 
 
