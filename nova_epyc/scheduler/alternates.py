@@ -14,7 +14,7 @@ from nova_epyc.scheduler import fitting
 from nova_epyc.seams import base
 
 
-def _applies(spec_obj: Any) -> bool:
+def _orders_alternates(spec_obj: Any) -> bool:
     with base.failing_open('read the flavor'):
         return bool(
             conf.CONF.epyc.avoid_races and fitting.pinning_request(spec_obj)
@@ -24,7 +24,7 @@ def _applies(spec_obj: Any) -> bool:
 
 def in_agreed_order(hosts: list[Any], spec_obj: Any) -> list[Any]:
     """Sort hosts so that every scheduler breaks a tie in the same way."""
-    if not _applies(spec_obj):
+    if not _orders_alternates(spec_obj):
         return hosts
     # Nova leaves ties in hash order, which differs from process to process.
     return sorted(hosts, key=lambda host: host.uuid or '')
@@ -42,7 +42,7 @@ def _get_alternate_hosts(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if num_alts and _applies(spec_obj):
+    if num_alts and _orders_alternates(spec_obj):
         with base.failing_open('order the alternates'):
             if index:
                 # Nova would do this after a multi-create, and undo our order.

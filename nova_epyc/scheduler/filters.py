@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""``EpycTopologyFilter``."""
+"""The scheduler filter, ``EpycTopologyFilter``."""
 
 import collections
 from collections.abc import Callable, Iterable
@@ -33,7 +33,7 @@ _NOVA_REFUSES = Refusal(
 
 
 class EpycTopologyFilter(numa_topology_filter.NUMATopologyFilter):
-    """Passes the hosts that have free the units that a guest would own.
+    """Passes the hosts on which the units that a guest would own are free.
 
     It takes the place of ``NUMATopologyFilter``, which still judges every
     flavor that lacks ``hw:l3_pinning``.
@@ -104,7 +104,11 @@ class EpycTopologyFilter(numa_topology_filter.NUMATopologyFilter):
 def _l3_judge(
     spec_obj: Any, request: Request
 ) -> Callable[[Any], Refusal | None]:
-    """Judges a host, with the side effects of Nova's filter."""
+    """Return a function that gives a host's refusal, or None if it passes.
+
+    Like Nova's filter, the function sets the host's limits and drops the
+    allocation candidates that do not fit.
+    """
     fitter = fitting.Fitter(spec_obj, request)
     networks = convert.field(spec_obj, 'network_metadata')
 

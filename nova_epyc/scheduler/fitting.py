@@ -35,7 +35,10 @@ class Fit(NamedTuple):
 
     @property
     def fullness(self) -> tuple[int, int]:
-        """Lower is emptier: by whole free L3 domains, then by free CPUs."""
+        """Return a key that sorts emptier hosts first.
+
+        It compares the CPUs in whole free L3 domains, then all free CPUs.
+        """
         host, free = self.host, self.free
         assert host is not None
         whole = cpuset.union(
@@ -47,25 +50,25 @@ class Fit(NamedTuple):
 
 
 @dataclasses.dataclass(slots=True)
-class _Kept:
-    """What is known of a host for as long as it has this topology."""
+class _CachedFits:
+    """One request's fits on a host, valid while the host has this topology."""
 
     topology: Any
     request: Request
-    #: By allocation candidate, where that matters.
+    #: By allocation candidate, or under None for a guest with no PCI devices.
     answers: dict[str | None, Fit | Refusal]
 
 
 def request_of(spec_obj: Any) -> Request | None:
-    """The request, or None for a flavor that the stock driver can serve.
+    """Return a spec's request, or None if the stock driver can serve it.
 
     :raises FlavorError: if the flavor is unreadable.
     """
     flavor, image = spec_obj.flavor, convert.field(spec_obj, 'image')
-    # Each round of filtering and weighing asks several times.
-    kept = getattr(spec_obj, '_epyc_request', None)
-    if kept and kept[0] is flavor and kept[1] is image:
-        request: Request | None = kept[2]
+    # Cached, because each round of filtering and weighing asks many times.
+    cached = getattr(spec_obj, '_epyc_request', None)
+    if cached and cached[0] is flavor and cached[1] is image:
+        request: Request | None = cached[2]
         return request
     request = None
     if convert.spec_of(flavor).needs_driver:
@@ -75,7 +78,7 @@ def request_of(spec_obj: Any) -> Request | None:
 
 
 def pinning_request(spec_obj: Any) -> Request | None:
-    """The request, or None for a flavor whose CPUs Nova chooses."""
+    """Return a spec's request, or None if Nova chooses the guest's CPUs."""
     request = request_of(spec_obj)
     return request if request and request.spec.pins_l3 else None
 
@@ -102,7 +105,7 @@ def allocator_of(host: Any) -> allocator.Allocator:
 
 
 def ledger_of(host: Any, topology: Any) -> Ledger:
-    """What a ``HostState`` has left, by this account of its usage."""
+    """Return what a ``HostState`` has left if it has this NUMA topology."""
     nodes = convert.node_states(
         topology, host.cpu_allocation_ratio, host.ram_allocation_ratio
     )
@@ -119,24 +122,25 @@ class Fitter:
         self._networks = convert.field(spec_obj, 'network_metadata')
 
     def fit(self, host: Any, mapping: Any = None) -> Fit | Refusal:
-        """:param mapping: The PCI providers of one allocation candidate.
+        """Return the guest's place on a host, or why it has none.
 
-        The answer is kept on the host state, which belongs to one request,
-        for the weigher and for the next guest of a multi-create. Consuming
-        from a host replaces its topology, and so outdates the answer.
+        :param mapping: The PCI providers of one allocation candidate.
         """
+        # Cached for the weigher and for the next guest of a multi-create. A
+        # host state belongs to one request, and consuming from it replaces
+        # its topology.
         topology = host.numa_topology
-        kept: _Kept | None = getattr(host, '_epyc_kept', None)
+        cached: _CachedFits | None = getattr(host, '_epyc_fits', None)
         if (
-            kept is None
-            or kept.topology is not topology
-            or kept.request is not self._request
+            cached is None
+            or cached.topology is not topology
+            or cached.request is not self._request
         ):
-            kept = host._epyc_kept = _Kept(topology, self._request, {})
+            cached = host._epyc_fits = _CachedFits(topology, self._request, {})
         key = repr(mapping) if self._devices else None
-        answer = kept.answers.get(key)
+        answer = cached.answers.get(key)
         if answer is None:
-            answer = kept.answers[key] = self._fit(host, mapping)
+            answer = cached.answers[key] = self._fit(host, mapping)
         return answer
 
     def _fit(self, host: Any, mapping: Any) -> Fit | Refusal:

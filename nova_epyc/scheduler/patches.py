@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""All that nova-scheduler gets wrapped, when it loads the filter."""
+"""The seams that nova-scheduler installs when it loads our filter."""
 
 from nova_epyc.scheduler import alternates
 from nova_epyc.scheduler import eligible_hosts

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Writes what is used of a host back into Nova's form of it."""
+"""Writes a ledger's usage of a host into a ``NUMATopology``."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from nova_epyc.core.topology import cpuset
 
 
 def topology_with(topology: Any, nodes: Sequence[state.NodeState]) -> Any:
-    """A copy of a ``NUMATopology`` that has the usage of these nodes."""
+    """Return a copy of a ``NUMATopology`` with the usage of these nodes."""
     return objects.NUMATopology(
         cells=[
             _cell_with(cell, node)

@@ -78,8 +78,8 @@ def read(context: Any, host: Any, consumers: Collection[str]) -> HostGuests:
     unbuilt = {m.instance_uuid: m for m in mappings if not m.cell_mapping}
     own_cell = objects.CellMapping.get_by_uuid(context, host.cell_uuid)
     busy = {
-        cell: _busy(context, cell, uuids)
-        for cell, uuids in _by_cell(mappings, own_cell).items()
+        cell: _claiming_uuids(context, cell, uuids)
+        for cell, uuids in _uuids_by_cell(mappings, own_cell).items()
     }
     busy.setdefault(own_cell, set()).update(unbuilt)
 
@@ -91,7 +91,7 @@ def read(context: Any, host: Any, consumers: Collection[str]) -> HostGuests:
         for instance in _instances(context, cell, uuids, _ATTRIBUTES):
             unbuilt.pop(instance.uuid, None)
             arrivals.append(_arrival(instance, host.host, consumers))
-    arrivals += [_build(context, each) for each in unbuilt.values()]
+    arrivals += [_build_arrival(context, each) for each in unbuilt.values()]
 
     claimed, in_flight, lost = [], {}, set()
     for each in sorted(filter(None, arrivals), key=lambda each: each.since):
@@ -105,7 +105,7 @@ def read(context: Any, host: Any, consumers: Collection[str]) -> HostGuests:
 
 
 def moving(context: Any, host: Any) -> set[str]:
-    """The guests with a move to or from a host that has not ended."""
+    """Return the UUIDs of the guests that are moving to or from a host."""
     cell = objects.CellMapping.get_by_uuid(context, host.cell_uuid)
     with nova.context.target_cell(context, cell) as in_cell:
         moves = objects.MigrationList.get_in_progress_by_host_and_node(
@@ -114,8 +114,10 @@ def moving(context: Any, host: Any) -> set[str]:
     return {move.instance_uuid for move in moves}
 
 
-def _by_cell(mappings: Iterable[Any], own_cell: Any) -> dict[Any, list[str]]:
-    """A cross-cell resize brings a guest from another cell."""
+def _uuids_by_cell(
+    mappings: Iterable[Any], own_cell: Any
+) -> dict[Any, list[str]]:
+    # A cross-cell resize brings a guest from another cell.
     cells = {own_cell.uuid: own_cell}
     uuids = collections.defaultdict(list)
     for mapping in mappings:
@@ -126,7 +128,9 @@ def _by_cell(mappings: Iterable[Any], own_cell: Any) -> dict[Any, list[str]]:
     return uuids
 
 
-def _busy(context: Any, cell: Any, uuids: Collection[str]) -> set[str]:
+def _claiming_uuids(
+    context: Any, cell: Any, uuids: Collection[str]
+) -> set[str]:
     return {
         instance.uuid
         for state in (
@@ -154,8 +158,8 @@ def _instances(
         )
 
 
-def _build(context: Any, mapping: Any) -> _Arrival | None:
-    """A new guest that is not yet in a cell."""
+def _build_arrival(context: Any, mapping: Any) -> _Arrival | None:
+    """Return the arrival of a new guest that is not yet in a cell."""
     uuid = mapping.instance_uuid
     if mapping.queued_for_delete:
         return None
@@ -171,13 +175,13 @@ def _build(context: Any, mapping: Any) -> _Arrival | None:
 def _arrival(
     instance: Any, host: str, consumers: Collection[str]
 ) -> _Arrival | None:
-    """What a busy guest has to do with this host, if anything."""
-    if move := _move(instance):
+    """Return a busy instance's arrival on a host, or None if it has none."""
+    if move := _current_migration(instance):
         # A move starts while the guest is still a consumer of its source.
         # Before it schedules, it hands that allocation to the migration.
         if instance.host == host and move.uuid not in consumers:
             return None
-        return _moving(instance, move, host)
+        return _migration_arrival(instance, move, host)
     building = instance.vm_state == vm_states.BUILDING
     since = instance.created_at if building else instance.updated_at
     if instance.host == host and instance.numa_topology:
@@ -190,7 +194,7 @@ def _arrival(
     return _Arrival(instance.uuid, (since, instance.id), guest, claimed)
 
 
-def _move(instance: Any) -> Any:
+def _current_migration(instance: Any) -> Any:
     if not instance.host or instance.vm_state == vm_states.BUILDING:
         return None
     moves = objects.MigrationList.get_by_filters(
@@ -200,7 +204,7 @@ def _move(instance: Any) -> Any:
     return max(moves, key=lambda move: move.id, default=None)
 
 
-def _moving(instance: Any, move: Any, host: str) -> _Arrival | None:
+def _migration_arrival(instance: Any, move: Any, host: str) -> _Arrival | None:
     flavor = instance.flavor
     if move.migration_type == 'resize':
         flavor = objects.Flavor.get_by_id(
@@ -229,7 +233,8 @@ def _pending_guest(instance: Any, flavor: Any) -> room.PendingGuest:
 
 
 def _room(host: Any, node: Any, saved: list[_Arrival]) -> room.Room:
-    """A claim saves the instance first, and the host's usage afterwards."""
+    """Return a host's room, less the claims that its usage still lacks."""
+    # A claim saves the instance first, and the host's usage afterwards.
     topology = convert.host_topology(node)
     uncounted = []
     for arrival in saved:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Foretells the claims that a compute node will make, one after another."""
+"""Predicts the claims that a compute node will make, one after another."""
 
 from collections.abc import Sequence
 import copy
@@ -56,7 +56,7 @@ class PendingGuest:
 
 
 def _from_any_provider(pci_request: Any) -> Any:
-    """A guest that moves still names the PCI providers of its last host."""
+    # A guest that moves still names the PCI providers of its last host.
     loose = pci_request.obj_clone()
     loose.spec = [
         {key: value for key, value in spec.items() if key != 'rp_uuids'}
@@ -70,7 +70,7 @@ class Room:
     """The CPUs, pages and PCI devices that a host has left."""
 
     ledger: Ledger
-    #: Its ``NUMATopology``. The usage is in the ledger.
+    #: The host's ``NUMATopology``. Its usage is ignored; the ledger has that.
     topology: Any
     pci_stats: Any
 
@@ -80,7 +80,7 @@ class Room:
         return cls(fitting.ledger_of(host, topology), topology, host.pci_stats)
 
     def after(self, guest: PendingGuest) -> 'Room | None':
-        """What is left once a guest has claimed, or None if it cannot."""
+        """Return what is left after a guest's claim, or None if that fails."""
         assignment = self._fit(guest)
         if assignment is None:
             return None
@@ -97,6 +97,7 @@ class Room:
     def without_devices(
         self, devices: Sequence[Any], node_ids: Sequence[int]
     ) -> 'Room | None':
+        """Take PCI devices near some nodes, or return None if too few."""
         if not devices:
             return self
         stats = copy.copy(self.pci_stats)
