@@ -237,7 +237,7 @@ class Cloud(cloud.Cloud):
     ) -> float:
         """Schedule new servers, and return the CPU seconds that it took.
 
-        The servers are then deleted. ``selected`` keeps Nova's answer.
+        The servers are then deleted.
         """
         spec = nova_view.request_spec(flavor)
         servers = [str(uuid.uuid4()) for _ in range(count)]
@@ -253,7 +253,7 @@ class Cloud(cloud.Cloud):
         scheduler.host_manager._instance_info = self.instance_info
 
         def call() -> None:
-            self.selected = scheduler.select_destinations(
+            scheduler.select_destinations(
                 self.ctxt,
                 spec_obj=spec,
                 instance_uuids=servers,
@@ -263,12 +263,15 @@ class Cloud(cloud.Cloud):
 
         self.counts.clear()
         seconds = timing.seconds(call)
+        counts = self.counts.copy()
         nothing = {
             'allocations': {},
             'project_id': spec.project_id,
             'user_id': spec.user_id,
         }
         self._place('post', '/allocations', **dict.fromkeys(servers, nothing))
+        # Deleting them is no part of the call.
+        self.counts = counts
         return seconds
 
 

@@ -36,6 +36,8 @@ class SchedulerTest(bursts.TestCase):
         self.patch(CLIENT, 'claim_resources', overtake)
 
     def test_a_read_that_fails(self):
+        # On an empty host there would be nothing to read.
+        self.active(self.flavor(1, {}), host='tight')
         for owner, name in (
             (objects.InstanceMappingList, 'get_by_instance_uuids'),
             (CLIENT, 'get_allocations_for_resource_provider'),
@@ -43,7 +45,7 @@ class SchedulerTest(bursts.TestCase):
             with mock.patch.object(
                 owner, name, side_effect=db_exception.DBConnectionError
             ) as failing:
-                servers = self.boot_many(self.small, 4)
+                servers = self.boot_many(self.small, 2)
             failing.assert_called()
             self.assertNotIn('ERROR', self.outcomes(servers))
             self.delete(*servers)

@@ -20,11 +20,12 @@ SEVEN = base.rome(kept='0-3,32-35')
 
 
 class NoBootLostTest(bursts.TestCase):
-    def six_guests_and_two_hosts(self):
-        self.add_host('old', SEVEN)
-        servers = self.boot_many(self.ccx(2), 6)
+    def three_guests_and_two_hosts(self):
+        self.add_host('old', THREE)
+        servers = self.boot_many(self.ccx(2), 3)
+        # Placement has room for all three here, but only one fits.
         self.add_host('tight', ONE)
-        self.add_host('roomy', SEVEN)
+        self.add_host('roomy', THREE)
         return servers
 
     def one_host_nearly_full(self):
@@ -45,13 +46,13 @@ class NoBootLostTest(bursts.TestCase):
         self.assertNotIn('Failed to claim', self.log)
 
     def test_evacuations(self):
-        servers = self.six_guests_and_two_hosts()
+        servers = self.three_guests_and_two_hosts()
         self.kill('old')
         self.burst('rebuild_instance', servers, 'evacuate', {})
         self.assert_all_moved(servers)
 
     def test_unshelves(self):
-        servers = self.six_guests_and_two_hosts()
+        servers = self.three_guests_and_two_hosts()
         for server in servers:
             self.act(server, 'shelve')
         self.disable('old')

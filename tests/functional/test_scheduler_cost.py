@@ -93,12 +93,16 @@ class TestCase(whole_call.Cloud):
 
 class CostTest(TestCase):
     def work(self, scheduler, flavor, count):
-        with mock.patch.object(
-            room.Room, '_fit', autospec=True, side_effect=room.Room._fit
-        ) as fit:
+        """Return one call's database reads, Placement requests and fits."""
+        fit = room.Room._fit
+
+        def counted(*args):
+            self.counts['fits'] += 1
+            return fit(*args)
+
+        with mock.patch.object(room.Room, '_fit', counted):
             self.select(scheduler, flavor, count)
-        counts = self.counts
-        return counts['database'], counts['placement'], fit.call_count
+        return tuple(self.counts[k] for k in ('database', 'placement', 'fits'))
 
     def test_reads_and_fits(self):
         self.start(map(fleet.SimulatedHost, fleet.copies([SMALL], 1)), 2)
