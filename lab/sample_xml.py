@@ -36,14 +36,18 @@ def _xml(nova: cloud.Cloud, sample: samples.Sample) -> str:
         nova.flags(cpu_mode='custom', cpu_models=[model], group='libvirt')
     else:
         nova.flags(cpu_mode='host-passthrough', cpu_models=[], group='libvirt')
-    host = f'{sample.host}-{model}'.replace('/', '-').lower()
+    host = f'{sample.host}-{model}-{sample.snp}'.replace('/', '-').lower()
     if host not in nova.hypervisors:
-        nova.add_host(host, _machine(sample.host))
+        sev = ('sev', 'sev-snp') if sample.snp else ()
+        nova.add_host(host, _machine(sample.host).but(sev=sev))
+    image = {'hw_machine_type': 'q35'} if sample.q35 else {}
+    if sample.snp:
+        image |= {'hw_firmware_type': 'uefi', 'hw_firmware_stateless': 'true'}
     pairs = f'cpu_policy=dedicated {sample.specs}'.split()
     specs = {f'hw:{k}': v for k, v in (pair.split('=') for pair in pairs)}
     server = nova.boot(
         nova.flavor(sample.vcpus, specs, sample.memory_gib * 1024),
-        nova.image(hw_machine_type='q35') if sample.q35 else None,
+        nova.image(**image) if image else None,
         host=host,
     )
     if server['status'] != 'ACTIVE':

@@ -23,11 +23,25 @@ class Sample:
     arguments: tuple[str, ...] = ()
     #: The host's ``[libvirt] cpu_models``; None is ``host-passthrough``.
     cpu_model: str | None = None
+    #: What QEMU's command line must not hold.
+    forbidden: tuple[str, ...] = ()
+    #: Whether the host has SEV-SNP, and the image suits it.
+    snp: bool = False
 
 
 _STATIC = ('mem-lock=on', 'mem-merge=off', 'hugepages-1G')
 _DISTANCES = ('dist,src=0,dst=1,val=32', 'dist,src=1,dst=0,val=32')
-_X2APIC = ('intel-iommu', '"eim":"on"', '"aw-bits":48', 'kernel_irqchip=split')
+LIMITED_WIDTH = 'host-phys-bits-limit=48'
+NO_DMA_TRANSLATION = '"dma-translation":false'
+_SPLIT = 'kernel_irqchip=split'
+_X2APIC = (
+    'intel-iommu',
+    '"eim":"on"',
+    '"aw-bits":48',
+    NO_DMA_TRANSLATION,
+    _SPLIT,
+)
+_WAITS = ('kvm-pv-unhalt=on', 'kvm-poll-control=on')
 # What a named model must be given when it replaces host-passthrough.
 _AS_HOST = ('svm=on', 'pmu=on', 'host-phys-bits=on')
 _CCX = 'l3_pinning=ccx'
@@ -47,7 +61,14 @@ def _row(
         shape,
         memory_gib,
         q35=cells > 1,
-        arguments=('-cpu EPYC-Rome,', *_AS_HOST, *_STATIC, *distances),
+        arguments=(
+            '-cpu EPYC-Rome,',
+            *_AS_HOST,
+            LIMITED_WIDTH,
+            *_STATIC,
+            *distances,
+        ),
+        forbidden=_WAITS,
     )
 
 
@@ -92,6 +113,7 @@ ALL = (
         6,
         f'{_CCX} cpu_policy=mixed cpu_dedicated_mask=2-5',
         (1, 1, 6, 1),
+        arguments=_WAITS,
     ),
     Sample(
         'realtime with an isolated emulator',
@@ -108,9 +130,17 @@ ALL = (
         32,
         f'{_CCX} epyc_cpu_model=EPYC-Genoa-v1',
         (1, 2, 8, 2),
-        arguments=_AS_HOST,
+        arguments=(*_AS_HOST, LIMITED_WIDTH),
     ),
-    Sample('Turin', '2x9755', 32, _CCX, (1, 2, 8, 2), arguments=_AS_HOST),
+    Sample(
+        'Turin',
+        '2x9755',
+        32,
+        _CCX,
+        (1, 2, 8, 2),
+        arguments=_AS_HOST,
+        forbidden=(LIMITED_WIDTH,),
+    ),
     Sample(
         'Turin by name',
         '2x9755',
@@ -145,6 +175,19 @@ ALL = (
         (2, 10, 6, 2),
         q35=True,
         arguments=_X2APIC,
+    ),
+    Sample(
+        'SEV-SNP with APIC ids past 255',
+        '2x9654',
+        240,
+        f'{_CCX} numa_nodes=2 l3_domains=20 mem_page_size=small '
+        'static_memory=true mem_encryption=true '
+        'mem_encryption_model=amd-sev-snp',
+        (2, 10, 6, 2),
+        q35=True,
+        snp=True,
+        arguments=(_SPLIT, 'mem-merge=off'),
+        forbidden=('intel-iommu', 'mem-lock=on'),
     ),
     Sample(
         'more than 255 vCPUs',

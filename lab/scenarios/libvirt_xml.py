@@ -11,6 +11,7 @@ import sys
 from lxml import etree
 
 from lab import errors
+from lab import hosts
 from lab import judge
 from lab import layout
 from lab import machines
@@ -19,6 +20,12 @@ from lab import samples
 
 _BOUND = 'policy":"bind'
 _LEVELS = ('sockets', 'dies', 'cores', 'threads')
+#: What the simulated hosts' libvirt 11.3 has and an older stack may lack: the
+#: libvirt version, the XML attribute, and the argument that QEMU gets.
+_NEWER = (
+    (9_003_000, ' limit="48"', samples.LIMITED_WIDTH),
+    (10_007_000, ' dma_translation="off"', samples.NO_DMA_TRANSLATION),
+)
 
 
 def run() -> None:
@@ -31,12 +38,26 @@ def run() -> None:
         for each in samples.ALL
     ]
     guests += [(*each, ()) for each in _saved_by_the_tests()]
+    forbidden = {each.name: each.forbidden for each in samples.ALL}
+    with contextlib.closing(hosts.connect(machines.ROME)) as connection:
+        version = connection.getLibVersion()
+    lacking = {xml: arg for since, xml, arg in _NEWER if version < since}
+    for attribute in lacking:
+        processes.say(f'to suit this libvirt: removing{attribute}')
     faults = []
     with contextlib.closing(judge.Judge(machines.ROME)) as libvirtd:
         for name, xml, shape, arguments in guests:
+            for attribute in lacking:
+                xml = xml.replace(attribute, '')
+            wanted = [a for a in arguments if a not in lacking.values()]
             try:
                 command = libvirtd.convert(name, xml)
-                _require(name, command, _smp(shape), *arguments)
+                _require(name, command, _smp(shape), *wanted)
+                for argument in forbidden.get(name, ()):
+                    errors.require(
+                        argument not in command,
+                        f'{name}: {argument} in: {command}',
+                    )
             except errors.LabError as exc:
                 faults.append(str(exc))
         for change, times in libvirtd.changes.items():

@@ -44,6 +44,51 @@ class NumaCell(_Extension, config.LibvirtConfigGuestCPUNUMACell):
         return cell
 
 
+class MaxPhysAddr(config.LibvirtConfigGuestCPUMaxPhysAddr):
+    #: The most of the host's bits that ``passthrough`` shows.
+    limit: int | None = None
+
+    def format_dom(self) -> Any:
+        width = super().format_dom()
+        if self.limit:
+            width.set('limit', str(self.limit))
+        return width
+
+
+class Iommu(config.LibvirtConfigGuestIOMMU):
+    dma_translation = True
+
+    def format_dom(self) -> Any:
+        iommu = super().format_dom()
+        if not self.dma_translation:
+            iommu.find('driver').set('dma_translation', 'off')
+        return iommu
+
+
+class PvSpinlock(config.LibvirtConfigGuestFeature):
+    def __init__(self) -> None:
+        super().__init__('pvspinlock')
+
+    def format_dom(self) -> Any:
+        feature = super().format_dom()
+        feature.set('state', 'on')
+        return feature
+
+
+class KvmFeatures(config.LibvirtConfigGuestFeature):
+    """A ``<kvm>`` element that turns on the features that it is given."""
+
+    def __init__(self, *names: str) -> None:
+        super().__init__('kvm')
+        self.names = names
+
+    def format_dom(self) -> Any:
+        kvm = super().format_dom()
+        for name in self.names:
+            etree.SubElement(kvm, name, state='on')
+        return kvm
+
+
 class StaticBalloon(_Extension, config.LibvirtConfigMemoryBalloon):
     """Reports statistics, and gives no free page back to the host."""
 

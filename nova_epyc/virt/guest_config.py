@@ -24,13 +24,20 @@ def read(guest: Any, *, x86: bool) -> GuestView:
     features = {each.name: each.policy for each in cpu.features}
     pmus = _of_class(guest.features, config.LibvirtConfigGuestFeaturePMU)
     iommus = _of_class(guest.devices, config.LibvirtConfigGuestIOMMU)
+    hidden = _of_class(
+        guest.features, config.LibvirtConfigGuestFeatureKvmHidden
+    )
+    security = guest.launch_security
     return GuestView(
         cpu=cpu_model.GuestCpu(cpu.mode, cpu.model, features),
         shape=Shape(cpu.sockets, 1, cpu.cores, cpu.threads),
         machine_type=guest.os_mach_type or '',
         x86=x86,
         huge_pages=bool(guest.membacking and guest.membacking.hugepages),
-        encrypted=bool(guest.launch_security),
+        locked_memory=bool(guest.membacking and guest.membacking.locked),
+        encrypted=bool(security),
+        snp=bool(security) and security.format_dom().get('type') == 'sev-snp',
+        kvm_hidden=bool(hidden),
         address_width=AddressWidth(width.mode, width.bits) if width else None,
         pmu=pmus[0].state if pmus else None,
         iommu=iommus[0].model if iommus else None,
@@ -44,8 +51,11 @@ def write(guest: Any, stock: GuestView, shown: GuestView) -> None:
     if shown.pmu != stock.pmu:
         guest.add_feature(config.LibvirtConfigGuestFeaturePMU(shown.pmu))
     if (width := shown.address_width) and width != stock.address_width:
-        guest.cpu.maxphysaddr = config.LibvirtConfigGuestCPUMaxPhysAddr()
-        guest.cpu.maxphysaddr.mode, guest.cpu.maxphysaddr.bits = width
+        element = guest.cpu.maxphysaddr = elements.MaxPhysAddr()
+        element.mode, element.bits, element.limit = width
+    if shown.paravirtual_waits:
+        guest.add_feature(elements.PvSpinlock())
+        guest.add_feature(elements.KvmFeatures('poll-control'))
     if shown.reshaped:
         guest.cpu = elements.CpuWithDies.extending(
             guest.cpu, **shown.shape._asdict()
@@ -53,9 +63,11 @@ def write(guest: Any, stock: GuestView, shown: GuestView) -> None:
     if shown.distances and guest.cpu.numa:
         _set_distances(guest.cpu.numa, shown.distances)
     if shown.static_memory:
-        _make_memory_static(guest)
+        _make_memory_static(guest, locked=shown.locked_memory)
     if shown.iommu != stock.iommu:
-        _add_iommu(guest, shown.iommu)
+        _add_iommu(guest, shown)
+    if shown.split_irqchip:
+        guest.add_feature(config.LibvirtConfigGuestFeatureIOAPIC())
 
 
 def _of_class(items: Iterable[Any], kind: type) -> list[Any]:
@@ -77,10 +89,10 @@ def _set_distances(numa: Any, table: distances.Table) -> None:
     ]
 
 
-def _make_memory_static(guest: Any) -> None:
+def _make_memory_static(guest: Any, *, locked: bool) -> None:
     if not guest.membacking:
         guest.membacking = config.LibvirtConfigGuestMemoryBacking()
-    guest.membacking.locked = True
+    guest.membacking.locked = locked
     guest.membacking.sharedpages = False
     guest.devices = [
         elements.StaticBalloon.extending(device)
@@ -90,12 +102,12 @@ def _make_memory_static(guest: Any) -> None:
     ]
 
 
-def _add_iommu(guest: Any, model: str | None) -> None:
-    iommu = config.LibvirtConfigGuestIOMMU()
-    iommu.model = model
+def _add_iommu(guest: Any, shown: GuestView) -> None:
+    iommu = elements.Iommu()
+    iommu.model = shown.iommu
+    iommu.dma_translation = shown.dma_translation
     iommu.interrupt_remapping = iommu.eim = True
     # QEMU refuses to pass a PCI device through without it.
     iommu.caching_mode = True
     iommu.aw_bits = addressing.IOMMU_ADDRESS_BITS
     guest.add_device(iommu)
-    guest.add_feature(config.LibvirtConfigGuestFeatureIOAPIC())

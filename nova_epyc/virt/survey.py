@@ -20,6 +20,9 @@ CONF = conf.CONF
 LOG = logging.getLogger(__name__)
 
 _LIBVIRT_MAXPHYSADDR = 8_007_000
+_LIBVIRT_MAXPHYSADDR_LIMIT = 9_003_000
+_LIBVIRT_DMA_TRANSLATION = 10_007_000
+_QEMU_DMA_TRANSLATION = 7_001_000
 
 
 def survey(
@@ -32,9 +35,10 @@ def survey(
     host = None
     host_cpu = cpu_model.HostCpu()
     if CONF.libvirt.virt_type in ('kvm', 'qemu'):
-        host = _topology(connection.getCapabilities())
+        xml = connection.getCapabilities()
+        host = _topology(xml)
         if arch == fields.Architecture.X86_64:
-            host_cpu = _host_cpu(connection, arch)
+            host_cpu = _host_cpu(connection, arch, xml)
     host_map = hostmap.HostMap(
         host=host,
         dedicated=bool(CONF.compute.cpu_dedicated_set),
@@ -79,12 +83,17 @@ def _topology(xml: str) -> model.Host | None:
     return host
 
 
-def _host_cpu(connection: Any, arch: str) -> cpu_model.HostCpu:
+def _host_cpu(
+    connection: Any, arch: str, capabilities_xml: str
+) -> cpu_model.HostCpu:
     try:
-        host_cpu = cpu_model.read(
-            connection.getDomainCapabilities(
-                None, arch, 'q35', CONF.libvirt.virt_type, 0
-            )
+        host_cpu = dataclasses.replace(
+            cpu_model.read(
+                connection.getDomainCapabilities(
+                    None, arch, 'q35', CONF.libvirt.virt_type, 0
+                )
+            ),
+            address_bits=capabilities.address_bits(capabilities_xml),
         )
     except (driver.libvirt.libvirtError, errors.TopologyError) as error:
         LOG.warning(
@@ -93,7 +102,11 @@ def _host_cpu(connection: Any, arch: str) -> cpu_model.HostCpu:
             error,
         )
         host_cpu = cpu_model.HostCpu()
+    libvirt, qemu = connection.getLibVersion(), connection.getVersion()
     return dataclasses.replace(
         host_cpu,
-        sets_address_width=connection.getLibVersion() >= _LIBVIRT_MAXPHYSADDR,
+        sets_address_width=libvirt >= _LIBVIRT_MAXPHYSADDR,
+        limits_address_width=libvirt >= _LIBVIRT_MAXPHYSADDR_LIMIT,
+        sets_dma_translation=libvirt >= _LIBVIRT_DMA_TRANSLATION
+        and qemu >= _QEMU_DMA_TRANSLATION,
     )

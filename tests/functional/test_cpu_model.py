@@ -1,11 +1,16 @@
 # SPDX-License-Identifier: Apache-2.0
 from unittest import mock
 
+from lxml import etree
+from nova.virt.libvirt import config
+
 from nova_epyc.core.guest import cpu_model
+from nova_epyc.testing import hypervisor
 from nova_epyc.testing import machine
 from nova_epyc.toolkit.readers import parts
 from tests import shared
 from tests.functional import base
+from tests.unit.cli import shell
 
 TOPOEXT = {'topoext': 'require'}
 
@@ -14,6 +19,17 @@ def requiring_topoext(model):
     """Start guests as the first release did."""
     cpu = cpu_model.GuestCpu('custom', model, TOPOEXT)
     return mock.patch.object(cpu_model, 'choose', return_value=cpu)
+
+
+def libvirt_9():
+    """Start hosts with the libvirt whose schema assert_valid_xml reads."""
+    return mock.patch.object(
+        hypervisor.Hypervisor, 'getLibVersion', return_value=9_000_000
+    )
+
+
+def attributes(root, path):
+    return [dict(each.attrib) for each in root.iterfind(path)]
 
 
 class CpuModelTest(base.TestCase):
@@ -71,13 +87,14 @@ class CpuModelTest(base.TestCase):
 
     def test_replacing_passthrough_takes_nothing(self):
         real = shared.read(self, 'domcaps-milan-sev.xml')
-        self.add_host('milan', base.milan().but(domain_capabilities=real))
+        with libvirt_9():
+            self.add_host('milan', base.milan().but(domain_capabilities=real))
         self.flags(cpu_mode='host-passthrough', group='libvirt')
         mode, model, features = self.cpu(base.l3('ccx'))
         self.assertEqual(('custom', 'EPYC-Milan'), (mode, model))
-        names = 'svm', 'vaes', 'fsrm', 'invtsc', 'topoext'
+        names = 'svm', 'vaes', 'fsrm', 'invtsc', 'topoext', 'mds-no'
         self.assertEqual(
-            ['require', 'require', 'disable', None, None],
+            ['require', 'require', 'disable', None, None, None],
             [features.get(name) for name in names],
         )
         server = self.active(self.flavor(2, base.l3('ccx')))
@@ -91,6 +108,51 @@ class CpuModelTest(base.TestCase):
         own = self.active(self.flavor(2, base.l3('ccx', pmu='false')))
         states = self.domain(own).root.iterfind('features/pmu')
         self.assertEqual(['off'], [each.get('state') for each in states])
+
+    def test_a_models_address_width_is_the_same_on_every_generation(self):
+        self.flags(cpu_mode='host-passthrough', group='libvirt')
+        genoa = parts.synthetic(parts.Part('genoa', 2, 8), sockets=1)
+        self.add_host('milan', base.milan())
+        self.add_host('genoa', machine.of_host(genoa))
+        with libvirt_9():
+            self.add_host('old', machine.of_host(genoa))
+        limited = {'mode': 'passthrough', 'limit': '48'}
+        for host, model, width in (
+            ('milan', 'auto', limited),
+            ('genoa', 'auto', {'mode': 'passthrough'}),
+            ('genoa', 'EPYC-Milan', limited),
+            ('old', 'EPYC-Milan', {'mode': 'emulate', 'bits': '43'}),
+        ):
+            flavor = self.flavor(2, base.l3('core', epyc_cpu_model=model))
+            server = self.active(flavor, host=host)
+            self.assertEqual(
+                [width],
+                attributes(self.domain(server).root, 'cpu/maxphysaddr'),
+                (host, model),
+            )
+        self.assert_valid_xml(self.xml(server))
+
+    def test_floating_vcpus_keep_paravirtual_waits(self):
+        with libvirt_9():
+            self.add_host('milan', base.milan())
+        auto = {'hw:epyc_cpu_model': 'auto'}
+        mixed = base.l3('ccx', cpu_policy='mixed', cpu_dedicated_mask='1')
+        hidden = auto | {'hw:hide_hypervisor_id': 'true'}
+        waits = ['pvspinlock', 'poll-control']
+        for mode, specs, turned_on in (
+            ('host-model', {'hw:epyc_cpu_model': 'EPYC-Rome'}, []),
+            ('host-passthrough', base.l3('ccx'), []),
+            ('host-passthrough', hidden, ['hidden']),
+            ('host-passthrough', mixed, waits),
+            ('host-passthrough', auto, waits),
+        ):
+            self.flags(cpu_mode=mode, group='libvirt')
+            server = self.active(self.flavor(2, specs))
+            found = etree.XML(self.xml(server)).xpath(
+                '(features/pvspinlock | features/kvm/*)[@state="on"]'
+            )
+            self.assertEqual(turned_on, [each.tag for each in found], specs)
+        self.assert_valid_xml(self.xml(server))
 
     def test_a_model_without_dies_is_shown_sockets(self):
         self.flags(cpu_mode='custom', cpu_models=['Nehalem'], group='libvirt')
@@ -151,9 +213,87 @@ class CpuModelTest(base.TestCase):
             )
 
 
-class LargeGuestTest(base.TestCase):
-    def test_apic_ids_past_255(self):
+class LargeGuestTest(shell.Mixin, base.TestCase):
+    def as_planned(self, vcpus, specs, **properties):
+        """Boot a guest, and check that ``plan --xml`` agrees about it."""
+        server = self.active(
+            self.flavor(vcpus, specs, 2 * base.GIB), self.image(**properties)
+        )
+        domain = self.domain(server)
+        self.delete(server)
+        keys = ','.join(f'{key}={value}' for key, value in specs.items())
+        [row] = self.rows(
+            *('plan', '2x9654', '--huge-pages=16'),
+            f'--flavor=vcpus={vcpus},ram=2G,{keys}',
+            *(f'--image-property={k}={v}' for k, v in properties.items()),
+        )
+        for path in (
+            'devices/iommu/driver',
+            'features/ioapic',
+            'memoryBacking/locked',
+            'memoryBacking/nosharepages',
+        ):
+            self.assertEqual(
+                attributes(domain.root, path),
+                attributes(etree.XML(row['xml']), path),
+                path,
+            )
+        return domain
+
+    def test_an_added_iommu_only_remaps_interrupts(self):
         self.add_host('genoa', machine.named('2x9654', kept=''))
+        specs = base.l3('ccx', numa_nodes=2, l3_domains=20)
+        off = 'devices/iommu/driver[@dma_translation="off"]'
+        domain = self.as_planned(240, specs, hw_machine_type='q35')
+        self.assertTrue(domain.has(off))
+        asked = self.flavor(240, specs | {'hw:viommu_model': 'intel'})
+        server = self.active(asked, self.image(hw_machine_type='q35'))
+        self.assertTrue(self.domain(server).has('devices/iommu'))
+        self.assertFalse(self.domain(server).has(off))
+
+    def test_snp_needs_no_iommu_and_is_not_locked(self):
+        if not hasattr(config, 'LibvirtConfigGuestSEVSNPLaunchSecurity'):
+            self.skipTest('SEV-SNP needs Nova 34')
+        self.flags(max_attempts=1, group='scheduler')
+        genoa = machine.named('2x9654', kept='', huge_pages=16)
+        self.add_host('snp', genoa.but(sev=('sev', 'sev-snp')))
+        uefi = {
+            'hw_machine_type': 'q35',
+            'hw_firmware_type': 'uefi',
+            'hw_firmware_stateless': 'true',
+        }
+        huge = base.l3('ccx', mem_page_size='1GB')
+        for specs, locked in (
+            ({'hw:sev': 'sev'}, True),
+            ({'hw:sev': 'sev-snp'}, False),
+            ({'hw:sev': 'sev-snp', 'hw:locked_memory': 'true'}, True),
+        ):
+            domain = self.as_planned(2, huge | specs, **uefi)
+            self.assertEqual(locked, domain.has('memoryBacking/locked'), specs)
+            self.assertTrue(domain.has('memoryBacking/nosharepages'))
+
+        snp = base.l3(
+            'ccx',
+            numa_nodes=2,
+            l3_domains=20,
+            mem_encryption='true',
+            mem_encryption_model='amd-sev-snp',
+        )
+        domain = self.as_planned(240, snp, **uefi)
+        self.assertEqual((2, 10, 6, 2), domain.shape)
+        self.assertTrue(domain.has('features/ioapic[@driver="qemu"]'))
+        self.assertFalse(domain.has('devices/iommu'))
+        for flavor in (
+            self.flavor(240, snp | {'hw:hide_hypervisor_id': 'true'}),
+            self.flavor(280, snp),
+        ):
+            self.assertIn(
+                'needs an IOMMU', self.refused(flavor, self.image(**uefi))
+            )
+
+    def test_apic_ids_past_255(self):
+        with libvirt_9():
+            self.add_host('genoa', machine.named('2x9654', kept=''))
         specs = base.l3('ccx', numa_nodes=2, l3_domains=24)
         flavor = self.flavor(240, specs)
         q35 = self.image(hw_machine_type='q35')

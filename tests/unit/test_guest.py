@@ -9,10 +9,13 @@ from nova_epyc.core.guest import addressing
 from nova_epyc.core.guest import cpu_model
 from nova_epyc.core.guest import distances
 from nova_epyc.core.guest import shapes
+from nova_epyc.core.guest import view
+from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.core.guest.cpu_model import GuestCpu
 from nova_epyc.core.guest.shapes import Shape
 from nova_epyc.core.topology import builder
 from nova_epyc.core.topology import generations
+from nova_epyc.core.topology import hostmap
 from nova_epyc.core.topology import model
 from tests import shared
 
@@ -48,7 +51,16 @@ class CpuModelTest(unittest.TestCase):
             )
             self.assertEqual('require', cpu.features['svm'])
             self.assertEqual('require', cpu.features['virt-ssbd'])
-            self.assertFalse({'invtsc', 'topoext'} & set(cpu.features))
+            self.assertIn('arch-capabilities', host.features)
+            self.assertEqual(
+                [],
+                [
+                    name
+                    for name in cpu.features
+                    if name in ('invtsc', 'topoext', 'arch-capabilities')
+                    or name.endswith(('-no', '-vmentry'))
+                ],
+            )
             for configured in (
                 GuestCpu('host-model'),
                 GuestCpu('custom', 'EPYC-Milan-v2'),
@@ -153,6 +165,35 @@ class CpuModelTest(unittest.TestCase):
             ('EPYC-Rome', Shape(1, 5, 1, 2), False),
         ):
             self.assertEqual(hidden, cpu_model.hides_dies(name, shown))
+
+
+class AddressWidthTest(unittest.TestCase):
+    def test_a_named_model_where_libvirt_has_no_limit(self):
+        for gib, host_bits, own, expected in (
+            (4, 48, None, ('emulate', 43, None)),
+            (4, None, None, ('emulate', 43, None)),
+            (8192, 46, None, ('emulate', 44, None)),
+            (4, 40, None, ('passthrough', None, None)),
+            (4, 48, view.AddressWidth('emulate', 46), ('emulate', 46, None)),
+        ):
+            host = cpu_model.HostCpu(
+                'AMD',
+                'EPYC-Milan',
+                usable={'EPYC-Rome': True},
+                limits_address_width=False,
+                address_bits=host_bits,
+            )
+            specs = {'hw:epyc_cpu_model': 'EPYC-Rome'}
+            shown = view.tuned(
+                view.GuestView(
+                    PASSTHROUGH, Shape(2, 1, 1, 1), 'q35', address_width=own
+                ),
+                hostmap.HostMap(None),
+                host,
+                nova_keys.parse(2, gib * 1024, specs),
+                Assignment(),
+            )
+            self.assertEqual(expected, shown.address_width, (gib, host_bits))
 
 
 class ShapeTest(unittest.TestCase):

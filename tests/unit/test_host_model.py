@@ -7,6 +7,7 @@ from lxml import etree
 from nova_epyc import errors
 from nova_epyc.core.topology import capabilities
 from nova_epyc.core.topology import cpuset
+from nova_epyc.core.topology import generations
 from nova_epyc.testing import machine
 from nova_epyc.toolkit.readers import parts
 from tests import shared
@@ -79,8 +80,27 @@ class GenerationsTest(unittest.TestCase):
                     ),
                 )
 
+    def test_cpuid_models_match_by_range(self):
+        for family, number, name in (
+            (0x17, 0x01, 'naples'),
+            (0x17, 0x31, 'rome'),
+            (0x19, 0x01, 'milan'),
+            (0x19, 0x11, 'genoa'),
+            (0x19, 0x1F, 'genoa'),
+            (0x19, 0xA0, 'bergamo'),
+            (0x1A, 0x02, 'turin'),
+            (0x1A, 0x11, 'turin-dense'),
+            # Desktop and mobile parts.
+            (0x17, 0x60, None),
+            (0x19, 0x61, None),
+            (0x1A, 0x24, None),
+            (0x1A, 0x60, None),
+        ):
+            found = generations.identify(family, number)
+            self.assertEqual(name, found and found.name, (family, number))
+
     def test_an_unknown_cpu_has_one_l3_per_ccd_unless_told(self):
-        xml = xml_of(parts.named('1x7742')).replace('model="49"', 'model="7"')
+        xml = xml_of(parts.named('1x7742')).replace('model="49"', 'model="96"')
         for override, ccds, source in (
             (None, 16, 'one-l3-each'),
             (2, 8, 'ccx_per_ccd'),

@@ -7,6 +7,11 @@ from nova_epyc.core.guest import shapes
 FEWEST_X2APIC_VCPUS = 64
 #: What QEMU gives a named CPU model.
 DEFAULT_ADDRESS_BITS = 40
+#: What the CPUs of every EPYC generation have. Genoa and later have 52.
+COMMON_ADDRESS_BITS = 48
+#: What libvirt lets a guest emulate on every generation. It takes the limit
+#: from Linux, which subtracts the bits that memory encryption uses.
+COMMON_EMULATED_BITS = 43
 #: Room for device BARs beyond QEMU's own 64-bit PCI window, in MiB.
 DEVICE_ROOM_MIB = 32 * 1024
 #: Before QEMU 9.2 the Intel IOMMU has 39, and faults on DMA above 512 GiB.
@@ -14,6 +19,8 @@ IOMMU_ADDRESS_BITS = 48
 
 # xAPIC has 8 bits, and the last id is the broadcast address.
 _BROADCAST_ID = 255
+# libvirt 11.3 refuses more vCPUs than this without an IOMMU.
+_MOST_VCPUS_WITHOUT_IOMMU = 255
 _GIB = 1024
 # On AMD, QEMU keeps RAM out of the HyperTransport range by moving all that
 # is above 4 GiB to above 1 TiB.
@@ -40,9 +47,17 @@ def machine_type_fault(shape: shapes.Shape, machine_type: str) -> str | None:
     )
 
 
-def encryption_fault(shape: shapes.Shape) -> str | None:
-    """Why a guest of this shape cannot have encrypted memory, if so."""
+def encryption_fault(
+    shape: shapes.Shape, *, extended_ids: bool = False
+) -> str | None:
+    """Return why a guest of a shape cannot have encrypted memory, or None.
+
+    :param extended_ids: Whether the guest is sure to use KVM's extended
+        destination ids, which reach high APIC ids without an IOMMU.
+    """
     if not needs_x2apic(shape):
+        return None
+    if extended_ids and shape.vcpus <= _MOST_VCPUS_WITHOUT_IOMMU:
         return None
     return (
         f'needs an IOMMU because its APIC ids reach {highest_apic_id(shape)}, '

@@ -24,10 +24,39 @@ from nova_epyc.core.topology import safexml
 Features = Mapping[str, str]
 
 TOPOEXT = 'topoext'
+#: Intel's ARCH_CAPABILITIES register and its bits. KVM emulates it on AMD,
+#: where it can crash Windows. QEMU reports it there only before 10.1.
+ARCH_CAPABILITIES = frozenset(
+    {
+        'arch-capabilities',
+        'bhi-no',
+        'fb-clear',
+        'fbsdp-no',
+        'gds-no',
+        'ibrs-all',
+        'its-no',
+        'mds-no',
+        'pbrsb-no',
+        'pschange-mc-no',
+        'psdp-no',
+        'rdctl-no',
+        'rfds-clear',
+        'rfds-no',
+        'rsba',
+        'sbdr-ssdp-no',
+        'skip-l1dfl-vmentry',
+        'ssb-no',
+        'taa-no',
+        'tsx-ctrl',
+    }
+)
+#: Features that QEMU gives a migrating guest on an AMD host, although it may
+#: not report them. libvirt must not compare them with the destination's.
+UNREPORTED = ARCH_CAPABILITIES | {TOPOEXT}
 
 _VARIANT = re.compile(r'(-IBPB|-v[0-9]+)+$')
-# libvirt drops this from host-model too: it blocks live migration.
-_UNMIGRATABLE = 'invtsc'
+# invtsc blocks live migration, so libvirt drops it from host-model too.
+_NOT_COPIED = ARCH_CAPABILITIES | {'invtsc'}
 # What QEMU's EPYC-Rome has and its EPYC lacks, under libvirt's names.
 _ROME_ADDS = (
     'amd-stibp',
@@ -47,7 +76,7 @@ _ROME_ADDS = (
 
 @dataclasses.dataclass(frozen=True)
 class HostCpu:
-    """The CPU part of libvirt's domain capabilities."""
+    """What a host's CPU, libvirt and QEMU can give a guest."""
 
     vendor: str | None = None
     #: What ``host-model`` comes to.
@@ -61,6 +90,12 @@ class HostCpu:
     )
     #: Whether its libvirt can set a guest's address width, as from 8.7.
     sets_address_width: bool = True
+    #: Whether libvirt can limit the host's address width, as from 9.3.
+    limits_address_width: bool = True
+    #: The widest address that libvirt lets a guest emulate, if it says.
+    address_bits: int | None = None
+    #: Whether libvirt (10.7) and QEMU (7.1) can turn off DMA translation.
+    sets_dma_translation: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -194,7 +229,7 @@ def _stand_in(
     if wanted != 'auto':
         return _named(wanted, host, generation), nested
     if passthrough and host.sets_address_width:
-        own = {k: v for k, v in host.features.items() if k != _UNMIGRATABLE}
+        own = {k: v for k, v in host.features.items() if k not in _NOT_COPIED}
         return _own_model(host, generation), own | nested
     return None, {}
 

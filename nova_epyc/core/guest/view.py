@@ -26,6 +26,7 @@ class AddressWidth(NamedTuple):
 
     mode: str
     bits: int | None = None
+    limit: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,14 +39,25 @@ class GuestView:
     reshaped: bool = False
     distances: Table | None = None
     huge_pages: bool = False
-    #: Its memory is locked, never merged, and never given back.
+    #: The memory is never merged, and never given back.
     static_memory: bool = False
+    locked_memory: bool = False
     encrypted: bool = False
+    #: Whether the encryption is SEV-SNP.
+    snp: bool = False
+    #: Whether the guest is kept from seeing KVM and its features.
+    kvm_hidden: bool = False
+    #: Whether KVM's paravirtual spinlocks and poll control are turned on.
+    paravirtual_waits: bool = False
     #: None leaves each of these to QEMU.
     address_width: AddressWidth | None = None
     pmu: bool | None = None
     #: The model of its IOMMU.
     iommu: str | None = None
+    #: False for an IOMMU that only remaps interrupts.
+    dma_translation: bool = True
+    #: Whether QEMU emulates the I/O APIC, and not the kernel.
+    split_irqchip: bool = False
     #: For the operator: where the guest is not told the truth, and why.
     warnings: tuple[str, ...] = ()
 
@@ -79,9 +91,14 @@ def tuned(
             view, distances=table(host, assignment.nodes)
         )
     if spec.static_memory or (spec.static_memory is None and view.huge_pages):
-        view = dataclasses.replace(view, static_memory=True)
+        # Nova knows which kinds of encrypted memory to lock. SEV-SNP keeps a
+        # second, shared copy of the memory, which a lock would fill.
+        locked = view.locked_memory or not view.encrypted
+        view = dataclasses.replace(
+            view, static_memory=True, locked_memory=locked
+        )
     if view.x86:
-        view = _reaching_all_vcpus(view)
+        view = _reaching_all_vcpus(view, host_cpu)
         view = _reaching_all_memory(view, request.memory_mib, host_cpu)
     return view
 
@@ -106,14 +123,53 @@ def _with_cpu(
     wanted = request.spec.cpu_model
     cpu = cpu_model.choose(wanted, view.cpu, host_cpu, generation)
     if view.cpu.mode == 'host-passthrough' != cpu.mode:
-        # A named model would lose the host's PMU and address width. What the
-        # flavor or the image says of either stands.
-        width = view.address_width
-        if host_cpu.sets_address_width:
-            width = width or AddressWidth('passthrough')
-        pmu = view.pmu is not False
-        view = dataclasses.replace(view, address_width=width, pmu=pmu)
+        # A named model would lose these. What the flavor or the image says
+        # of the address width or the PMU stands.
+        view = dataclasses.replace(
+            view,
+            address_width=view.address_width
+            or _model_address_width(cpu, view.machine_type, request, host_cpu),
+            pmu=view.pmu is not False,
+            # They help only where a vCPU can lose its CPU to another thread,
+            # and only a guest that can see KVM finds them.
+            paravirtual_waits=request.pinned_vcpus < request.vcpus
+            and not view.kvm_hidden,
+        )
     return dataclasses.replace(view, cpu=cpu)
+
+
+def _model_address_width(
+    cpu: cpu_model.GuestCpu,
+    machine_type: str,
+    request: Request,
+    host_cpu: cpu_model.HostCpu,
+) -> AddressWidth | None:
+    """Return the address width of a model that replaces host-passthrough.
+
+    QEMU reads a passthrough width anew on each host, and nothing checks it in
+    a live migration. So the width must not depend on the host's generation.
+    """
+    if not host_cpu.sets_address_width:
+        return None
+    own_model = request.spec.cpu_model == 'auto'
+    if own_model and cpu_model.age(cpu.model) >= cpu_model.age('EPYC-Genoa'):
+        # Every host that can run this model has 52 bits.
+        return AddressWidth('passthrough')
+    if host_cpu.limits_address_width:
+        return AddressWidth(
+            'passthrough', limit=addressing.COMMON_ADDRESS_BITS
+        )
+    if own_model:
+        # An emulated width would take bits that host-passthrough gave.
+        return AddressWidth('passthrough')
+    needed = addressing.address_bits(
+        request.memory_mib, machine_type, addressing.DEVICE_ROOM_MIB
+    )
+    bits = max(needed, addressing.COMMON_EMULATED_BITS)
+    if host_cpu.address_bits and bits > host_cpu.address_bits:
+        # libvirt would refuse to emulate so many bits here.
+        return AddressWidth('passthrough')
+    return AddressWidth('emulate', bits)
 
 
 def _legible(
@@ -164,7 +220,9 @@ def _with_warnings(
     return view
 
 
-def _reaching_all_vcpus(view: GuestView) -> GuestView:
+def _reaching_all_vcpus(
+    view: GuestView, host_cpu: cpu_model.HostCpu
+) -> GuestView:
     """With what interrupts need to reach APIC ids past 8 bits."""
     shape = view.shape
     if not addressing.needs_x2apic(shape):
@@ -180,9 +238,20 @@ def _reaching_all_vcpus(view: GuestView) -> GuestView:
             f'reach {addressing.highest_apic_id(shape)}; it would get '
             f'{view.iommu}'
         )
-    if view.encrypted and (fault := addressing.encryption_fault(shape)):
-        raise errors.GuestError(fault)
-    return dataclasses.replace(view, iommu='intel')
+    if view.encrypted:
+        # With a split irqchip QEMU offers extended destination ids. Every
+        # Linux that runs under SEV-SNP uses them, if it can see KVM. An older
+        # kernel would boot without its high vCPUs.
+        extended = view.snp and not view.kvm_hidden
+        if fault := addressing.encryption_fault(shape, extended_ids=extended):
+            raise errors.GuestError(fault)
+        return dataclasses.replace(view, split_irqchip=True)
+    return dataclasses.replace(
+        view,
+        iommu='intel',
+        dma_translation=not host_cpu.sets_dma_translation,
+        split_irqchip=True,
+    )
 
 
 def _reaching_all_memory(

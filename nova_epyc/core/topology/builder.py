@@ -209,9 +209,8 @@ def _group_ccds(
         return groups, model.CcdSource.OVERRIDE
     if groups := _by_die(caches):
         return groups, model.CcdSource.DIE_ID
-    if generation and (
-        groups := _by_neighbours(sockets, generation.l3s_per_ccd)
-    ):
+    size = generation.l3s_per_ccd if generation else None
+    if size and (groups := _by_neighbours(sockets, size)):
         return groups, model.CcdSource.GENERATION
     return [[cache] for cache in caches], model.CcdSource.ONE_L3_EACH
 

@@ -44,6 +44,13 @@ def read(text: str, ccx_per_ccd: int | None = None) -> model.Host:
     )
 
 
+def address_bits(text: str) -> int | None:
+    """Return the physical address width in ``virsh capabilities``, if any."""
+    root = safexml.parse(text, 'capabilities')
+    width = root.find('host/cpu/maxphysaddr[@bits]')
+    return None if width is None else safexml.number(width, 'bits')
+
+
 def _cpus(cell: safexml.Element) -> list[builder.Cpu]:
     return [
         builder.Cpu(

@@ -8,11 +8,23 @@ import dataclasses
 class Generation:
     name: str
     family: int
+    #: The CPUID model of a typical part.
     model: int
-    l3s_per_ccd: int
+    #: None where only the kernel can say which L3 domains share a CCD.
+    l3s_per_ccd: int | None
+    #: The newest of libvirt's CPU models that the generation can run.
     guest_model: str
     #: The kinds of encrypted memory that it has, as Nova names them.
     encryption: tuple[str, ...] = ('amd-sev', 'amd-sev-es', 'amd-sev-snp')
+    #: The first and last of each range of CPUID models, if there are several.
+    model_ranges: tuple[tuple[int, int], ...] = ()
+
+    def has_model(self, model: int) -> bool:
+        if self.model_ranges:
+            return any(low <= model <= high for low, high in self.model_ranges)
+        # AMD gives each die a range of 16. Linux's ranges for a whole Zen core
+        # also hold desktop and mobile parts, which have other dies.
+        return model // 16 == self.model // 16
 
 
 GENERATIONS = (
@@ -29,11 +41,14 @@ GENERATIONS = (
 BY_NAME = {each.name: each for each in GENERATIONS}
 #: libvirt's names for their CPUs, oldest first.
 GUEST_MODELS = tuple(dict.fromkeys(each.guest_model for each in GENERATIONS))
-_BY_SIGNATURE = {(each.family, each.model): each for each in GENERATIONS}
 
 
 def identify(family: int, model: int) -> Generation | None:
-    return _BY_SIGNATURE.get((family, model))
+    """Return the generation of an AMD CPUID family and model, if known."""
+    for generation in GENERATIONS:
+        if generation.family == family and generation.has_model(model):
+            return generation
+    return None
 
 
 def from_cpuid(vendor: str, family: str, model: str) -> Generation | None:

@@ -10,6 +10,7 @@ import operator
 from lxml import etree
 
 from nova_epyc.core.allocation.ledger import Ledger
+from nova_epyc.core.flavor import needs
 from nova_epyc.core.flavor import vocabulary
 from nova_epyc.core.flavor.request import divisors
 from nova_epyc.core.flavor.request import read_hints
@@ -28,6 +29,13 @@ from nova_epyc.core.topology.safexml import Element
 from nova_epyc.toolkit.cloud import estate
 
 _SMALL_PAGE_KIB = 4
+# The flavor's two spellings, and the image's img_hide_hypervisor_id.
+_HIDING_KVM = (
+    'hw:hide_hypervisor_id',
+    'hide_hypervisor_id',
+    'img:hide_hypervisor_id',
+)
+_SNP = needs.encryption_trait(vocabulary.Sev.SEV_SNP.nova_model)
 
 
 def shown(
@@ -50,12 +58,21 @@ def shown(
     if mode := specs.get('hw:maxphysaddr_mode'):
         bits = vocabulary.integer('hw:maxphysaddr_bits', 1).get(specs)
         width = view.AddressWidth(mode, bits)
+    snp = request.needs.encryption == _SNP
+    locked = vocabulary.boolean('hw:locked_memory').get(specs)
+    hidden = any(
+        specs.get(key, '').lower() in vocabulary.TRUE for key in _HIDING_KVM
+    )
     stock = view.GuestView(
         cpu_model.GuestCpu('host-model'),
         shapes.Shape(request.vcpus, 1, 1, 1),
         machine_type,
         huge_pages=bool(_huge_pages(assignment)),
+        locked_memory=bool(locked or request.numa.realtime)
+        or (request.encrypted and not snp),
         encrypted=request.encrypted,
+        snp=snp,
+        kvm_hidden=hidden,
         address_width=width,
         iommu='virtio' if iommu == 'auto' else iommu,
     )
@@ -100,25 +117,22 @@ def render(
     """For a host whose CPUs are all either dedicated or shared."""
     request, specs = flavor.request(image), flavor.extra_specs
     guest = shown(ledger.host_map, flavor, image, assignment)
-    locked = vocabulary.boolean('hw:locked_memory').get(
-        specs
-    ) or vocabulary.boolean('hw_locked_memory').get(dict(image))
     root = etree.Element('domain')
     _add(root, 'vcpu').text = str(request.vcpus)
     _memory(
         root,
         assignment,
         unshared=guest.static_memory or bool(request.numa.realtime),
-        locked=bool(locked),
+        locked=guest.locked_memory,
     )
     policy = specs.get('hw:emulator_threads_policy')
     _cputune(root, ledger, assignment, request.numa.realtime, policy)
     _numatune(root, assignment.nodes)
     _numa(_cpu(root, guest), assignment, guest.distances)
-    if guest.iommu and not (
-        'hw:viommu_model' in specs or 'hw_viommu_model' in dict(image)
-    ):
-        _iommu(root, guest.iommu)
+    if guest.split_irqchip:
+        _add(_add(root, 'features'), 'ioapic', driver='qemu')
+        if guest.iommu:
+            _iommu(root, guest)
     return etree.tostring(root, pretty_print=True, encoding='unicode').strip()
 
 
@@ -149,7 +163,7 @@ def _memory(
             _add(pages, 'page', size=size, nodeset=number, unit='KiB')
     if unshared:
         _add(backing, 'nosharepages')
-    if unshared or locked:
+    if locked:
         _add(backing, 'locked')
 
 
@@ -216,14 +230,14 @@ def _numa(
                 _add(row, 'sibling', id=other, value=value)
 
 
-def _iommu(root: Element, model_name: str) -> None:
-    _add(_add(root, 'features'), 'ioapic', driver='qemu')
+def _iommu(root: Element, guest: view.GuestView) -> None:
     _add(
-        _add(_add(root, 'devices'), 'iommu', model=model_name),
+        _add(_add(root, 'devices'), 'iommu', model=guest.iommu),
         'driver',
         intremap='on',
         caching_mode='on',
         aw_bits=addressing.IOMMU_ADDRESS_BITS,
         eim='on',
         iotlb='off',
+        dma_translation=None if guest.dma_translation else 'off',
     )

@@ -129,7 +129,7 @@ def synthetic(
     :param huge_pages: How much of that is in 1 GiB pages.
     """
     generation = generations.BY_NAME[part.generation]
-    l3s_per_socket = part.ccds * generation.l3s_per_ccd
+    l3s_per_socket = part.ccds * (generation.l3s_per_ccd or 1)
     l3s = sockets * l3s_per_socket
     cores = l3s * part.cores_per_l3
     nps = nps or ('4' if generation.name == 'naples' else '1')
