@@ -12,24 +12,26 @@ from nova_epyc.core.topology import model
 from nova_epyc.core.topology.cpuset import Mask
 from nova_epyc.core.words import count
 
-_FREE, _FENCED, _KEPT, _CLASH = '.+-!'
+_FREE, _FENCED, _NOT_DEDICATED, _IN_TWO_GUESTS = '.+-!'
 _OWNED, _FULL, _BROKEN = '#=:'
 STRIP_LEGEND = (
     f'A sign for each CCX: {_FREE} free  {_OWNED} one guest  {_FULL} full  '
-    f'{_BROKEN} has stranded CPUs  {_KEPT} not dedicated'
+    f'{_BROKEN} has stranded CPUs  {_NOT_DEDICATED} not dedicated'
 )
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 
 
 @dataclasses.dataclass(frozen=True)
 class Occupant:
+    """The name and the CPUs of a guest in a picture."""
+
     name: str
     pinned: Mask
     fenced: Mask = 0
 
 
 def summary(host: model.Host) -> str:
-    """A line of counts."""
+    """Return a line that counts a host's sockets, nodes, caches and CPUs."""
     nodes = count(len(host.nodes), 'node')
     if host.generation and host.nps:
         nodes += ' (L3 as NUMA)' if host.nps == 'l3' else f' (NPS{host.nps})'
@@ -46,7 +48,7 @@ def summary(host: model.Host) -> str:
 
 
 def ccd_origin(host: model.Host) -> str:
-    """A sentence on where the grouping into CCDs came from."""
+    """Return a sentence on where a host's grouping into CCDs came from."""
     each = count(len(host.l3_domains) // len(host.ccds), 'CCX')
     return {
         model.CcdSource.OVERRIDE: f'CCDs are from ccx_per_ccd: {each} each.',
@@ -61,7 +63,7 @@ def ccd_origin(host: model.Host) -> str:
 
 
 def topology(host: model.Host) -> str:
-    """Sockets, nodes and CCDs, with the CPUs of each CCX in brackets."""
+    """Draw sockets, nodes and CCDs, with the CPUs of each CCX in brackets."""
     width = max(len(cpuset.to_text(d.cpus)) for d in host.l3_domains)
 
     def draw(domains: Sequence[model.L3Domain]) -> str:
@@ -80,12 +82,12 @@ def occupancy(
     *,
     legend: bool = True,
 ) -> str:
-    """A character for each CPU, in cores, in bracketed CCXs.
+    """Draw a host's guests: a character for each CPU, by core and CCX.
 
     :param dedicated: The CPUs that guests may be pinned to; all by default.
     """
-    kept = 0 if dedicated is None else host.cpus & ~dedicated
-    marks = dict.fromkeys(cpuset.members(kept), _KEPT)
+    not_dedicated = 0 if dedicated is None else host.cpus & ~dedicated
+    marks = dict.fromkeys(cpuset.members(not_dedicated), _NOT_DEDICATED)
     key = []
     taken = 0
     width = max((len(guest.name) for guest in guests), default=0)
@@ -93,7 +95,9 @@ def occupancy(
         own = guest.pinned | guest.fenced
         marks.update(dict.fromkeys(cpuset.members(guest.fenced), _FENCED))
         marks.update(dict.fromkeys(cpuset.members(guest.pinned), letter))
-        marks.update(dict.fromkeys(cpuset.members(own & taken), _CLASH))
+        marks.update(
+            dict.fromkeys(cpuset.members(own & taken), _IN_TWO_GUESTS)
+        )
         taken |= own
         line = f'{letter} {guest.name:{width}}  {cpuset.to_text(guest.pinned)}'
         if guest.fenced:
@@ -115,9 +119,11 @@ def occupancy(
 
     lines = list(_rows(host, draw))
     if legend:
-        signs = f'{_FREE} free  {_FENCED} fenced  {_KEPT} not dedicated'
-        if _CLASH in marks.values():
-            signs += f'  {_CLASH} in two guests'
+        signs = (
+            f'{_FREE} free  {_FENCED} fenced  {_NOT_DEDICATED} not dedicated'
+        )
+        if _IN_TWO_GUESTS in marks.values():
+            signs += f'  {_IN_TWO_GUESTS} in two guests'
         lines += ['', *key, signs]
     return '\n'.join(lines)
 
@@ -125,7 +131,7 @@ def occupancy(
 def strip(
     host: model.Host, owners: Sequence[Mask], dedicated: Mask, free: Mask
 ) -> str:
-    """A character for each CCX, with a space between nodes.
+    """Draw a host as a character for each CCX, with spaces between nodes.
 
     :param owners: What each guest pins and fences.
     """
@@ -133,7 +139,7 @@ def strip(
     def sign(domain: model.L3Domain) -> str:
         cpus = domain.cpus
         if not cpus & dedicated:
-            return _KEPT
+            return _NOT_DEDICATED
         if cpus & free:
             whole = len(domain.nodes) == 1 and not cpus & ~free
             return _FREE if whole else _BROKEN
@@ -144,7 +150,7 @@ def strip(
 
 
 def omp_places(host: model.Host) -> str:
-    """A value for ``OMP_PLACES`` with a place for each L3 domain."""
+    """Return a value for ``OMP_PLACES`` with a place for each L3 domain."""
 
     def place(domain: model.L3Domain) -> str:
         return ','.join(

@@ -10,14 +10,14 @@ from nova.virt.libvirt import config
 class _Extension:
     @classmethod
     def extending(cls, original: Any, **values: object) -> Self:
-        """A copy of one of Nova's objects, of this class."""
+        """Copy one of Nova's config objects into this class, with values."""
         extended = cls()
         vars(extended).update(vars(original), **values)
         return extended
 
 
 class CpuWithDies(_Extension, config.LibvirtConfigGuestCPU):
-    """``cores`` counts those of one die."""
+    """A ``<cpu>`` with dies, whose ``cores`` are those of one die."""
 
     dies = 1
 
@@ -33,7 +33,9 @@ class CpuWithDies(_Extension, config.LibvirtConfigGuestCPU):
 
 
 class NumaCell(_Extension, config.LibvirtConfigGuestCPUNUMACell):
-    #: To each cell, in order.
+    """A NUMA ``<cell>`` with distances."""
+
+    #: The distance from this cell to each cell, in order.
     distances: tuple[int, ...] = ()
 
     def format_dom(self) -> Any:
@@ -45,6 +47,8 @@ class NumaCell(_Extension, config.LibvirtConfigGuestCPUNUMACell):
 
 
 class MaxPhysAddr(config.LibvirtConfigGuestCPUMaxPhysAddr):
+    """A ``<maxphysaddr>`` with a limit."""
+
     #: The most of the host's bits that ``passthrough`` shows.
     limit: int | None = None
 
@@ -56,6 +60,8 @@ class MaxPhysAddr(config.LibvirtConfigGuestCPUMaxPhysAddr):
 
 
 class Iommu(config.LibvirtConfigGuestIOMMU):
+    """An ``<iommu>`` whose DMA translation can be turned off."""
+
     dma_translation = True
 
     def format_dom(self) -> Any:
@@ -90,7 +96,7 @@ class KvmFeatures(config.LibvirtConfigGuestFeature):
 
 
 class StaticBalloon(_Extension, config.LibvirtConfigMemoryBalloon):
-    """Reports statistics, and gives no free page back to the host."""
+    """A balloon that reports statistics and gives no free page back."""
 
     def format_dom(self) -> Any:
         balloon = super().format_dom()

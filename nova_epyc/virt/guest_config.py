@@ -20,6 +20,7 @@ from nova_epyc.virt import elements
 
 
 def read(guest: Any, *, x86: bool) -> GuestView:
+    """Return the view that Nova's ``LibvirtConfigGuest`` describes."""
     cpu, width = guest.cpu, guest.cpu.maxphysaddr
     features = {each.name: each.policy for each in cpu.features}
     pmus = _of_class(guest.features, config.LibvirtConfigGuestFeaturePMU)
@@ -45,7 +46,7 @@ def read(guest: Any, *, x86: bool) -> GuestView:
 
 
 def write(guest: Any, stock: GuestView, shown: GuestView) -> None:
-    """Change what differs, and leave the rest as Nova wrote it."""
+    """Change Nova's guest config where ``shown`` differs from ``stock``."""
     if shown.cpu != stock.cpu:
         _set_cpu(guest, shown.cpu)
     if shown.pmu != stock.pmu:

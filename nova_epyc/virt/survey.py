@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Learns the host from libvirt, once, at start-up."""
+"""Reads the host's topology and CPU from libvirt, once, at start-up."""
 
 import dataclasses
 from typing import Any
@@ -28,9 +28,12 @@ _QEMU_DMA_TRANSLATION = 7_001_000
 def survey(
     connection: Any, arch: str
 ) -> tuple[hostmap.HostMap, cpu_model.HostCpu]:
-    """Read the host. One that cannot be read still serves other flavors.
+    """Return the host map and the host CPU that a libvirt connection gives.
 
-    :raises TopologyError: if ``[epyc] ccx_per_ccd`` does not suit it.
+    If the topology is unreadable, the map has no host, and the compute node
+    still serves flavors without ``hw:l3_pinning``.
+
+    :raises TopologyError: if ``[epyc] ccx_per_ccd`` does not suit the host.
     """
     host = None
     host_cpu = cpu_model.HostCpu()
@@ -78,7 +81,7 @@ def _topology(xml: str) -> model.Host | None:
         LOG.warning("Cannot read libvirt's capabilities: %s", error)
         return None
     if CONF.epyc.ccx_per_ccd:
-        # Here a failure is the option's fault, and should be heard.
+        # Here a failure is the option's fault, and must stop the service.
         return capabilities.read(xml, CONF.epyc.ccx_per_ccd)
     return host
 

@@ -1,20 +1,22 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What a guest needs when its APIC ids or its addresses run high."""
+"""What a guest needs for high APIC ids and for high memory addresses."""
 
 from nova_epyc.core.guest import shapes
 
-#: Rounding two levels up to powers of two less than quadruples the ids.
+#: No smaller guest needs x2APIC: rounding its cores and dies up to powers of
+#: two makes its highest APIC id less than four times its vCPUs.
 FEWEST_X2APIC_VCPUS = 64
-#: What QEMU gives a named CPU model.
+#: The address bits that QEMU gives a named CPU model.
 DEFAULT_ADDRESS_BITS = 40
-#: What the CPUs of every EPYC generation have. Genoa and later have 52.
+#: The address bits that every EPYC generation has. Genoa and later have 52.
 COMMON_ADDRESS_BITS = 48
-#: What libvirt lets a guest emulate on every generation. It takes the limit
+#: The address bits that libvirt can emulate on every generation. Its limit is
 #: from Linux, which subtracts the bits that memory encryption uses.
 COMMON_EMULATED_BITS = 43
 #: Room for device BARs beyond QEMU's own 64-bit PCI window, in MiB.
 DEVICE_ROOM_MIB = 32 * 1024
-#: Before QEMU 9.2 the Intel IOMMU has 39, and faults on DMA above 512 GiB.
+#: The width of the Intel IOMMU. Before QEMU 9.2 its default is 39 bits, and
+#: DMA above 512 GiB faults.
 IOMMU_ADDRESS_BITS = 48
 
 # xAPIC has 8 bits, and the last id is the broadcast address.
@@ -33,12 +35,12 @@ def highest_apic_id(shape: shapes.Shape) -> int:
 
 
 def needs_x2apic(shape: shapes.Shape) -> bool:
-    """Whether the guest needs an IOMMU with extended interrupt mode."""
+    """Return whether a shape has APIC ids that xAPIC's 8 bits miss."""
     return highest_apic_id(shape) >= _BROADCAST_ID
 
 
 def machine_type_fault(shape: shapes.Shape, machine_type: str) -> str | None:
-    """Why a guest of this shape cannot boot on a machine type, if so."""
+    """Return why a shape cannot boot on a machine type, or None."""
     if 'q35' in machine_type or not needs_x2apic(shape):
         return None
     return (
@@ -69,7 +71,7 @@ def encryption_fault(
 def address_bits(
     memory_mib: int, machine_type: str, spare_mib: int = 0
 ) -> int:
-    """The physical address bits that reach all of a guest's memory."""
+    """Return the physical address bits that reach all of a guest's memory."""
     low, window = (2, 32) if 'q35' in machine_type else (3, 2)
     above = max(0, memory_mib - low * _GIB) + window * _GIB + spare_mib
     top = 4 * _GIB + above

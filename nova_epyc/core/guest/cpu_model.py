@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Chooses a CPU model under which Linux reads the guest's shape rightly.
+"""Chooses a CPU model under which Linux reads the guest's shape correctly.
 
 Linux reads AMD's thread and cache layout only with ``topoext``, which
 ``host-passthrough`` leaves off. It is never written for a named model. QEMU's
@@ -79,7 +79,7 @@ class HostCpu:
     """What a host's CPU, libvirt and QEMU can give a guest."""
 
     vendor: str | None = None
-    #: What ``host-model`` comes to.
+    #: The model and the features that ``host-model`` expands to.
     model: str | None = None
     features: Features = dataclasses.field(default_factory=dict)
     #: Each named model, and whether the host has all its features.
@@ -88,7 +88,7 @@ class HostCpu:
     blockers: Mapping[str, tuple[str, ...]] = dataclasses.field(
         default_factory=dict
     )
-    #: Whether its libvirt can set a guest's address width, as from 8.7.
+    #: Whether libvirt can set a guest's address width, as from 8.7.
     sets_address_width: bool = True
     #: Whether libvirt can limit the host's address width, as from 9.3.
     limits_address_width: bool = True
@@ -100,6 +100,8 @@ class HostCpu:
 
 @dataclasses.dataclass(frozen=True)
 class GuestCpu:
+    """The mode, model and features of a guest's ``<cpu>``."""
+
     #: Nova's ``cpu_mode``; None where libvirt is left to choose.
     mode: str | None
     model: str | None = None
@@ -107,7 +109,7 @@ class GuestCpu:
 
 
 def read(text: str) -> HostCpu:
-    """Read the output of ``virsh domcapabilities``."""
+    """Return the host CPU that ``virsh domcapabilities`` describes."""
     root = safexml.parse(text, 'domainCapabilities')
     own, named = 'cpu/mode[@name="host-model"]', 'cpu/mode[@name="custom"]'
     return HostCpu(
@@ -131,22 +133,25 @@ def read(text: str) -> HostCpu:
 
 
 def age(model: str | None) -> int:
-    """A model's place among the EPYC models, oldest first, or -1."""
+    """Return a model's index among the EPYC models, oldest first, or -1."""
     base = _VARIANT.sub('', model or '')
     models = generations.GUEST_MODELS
     return models.index(base) if base in models else -1
 
 
 def up_to(generation: generations.Generation | None) -> tuple[str, ...]:
-    """The EPYC models of a host that is known only by its generation."""
+    """Return the EPYC models that a generation can run; all for None."""
     newest = age(generation.guest_model) + 1 if generation else None
     return generations.GUEST_MODELS[:newest]
 
 
-def _is_understated(
+def _is_called_plain_epyc(
     host: HostCpu, generation: generations.Generation | None
 ) -> bool:
-    """Whether libvirt calls a later host plain EPYC: it lacks a feature."""
+    """Return whether libvirt calls a Rome or later host plain EPYC.
+
+    libvirt does so when the host lacks a feature of its own model.
+    """
     return (
         age(host.model) == 0
         and generation is not None
@@ -158,8 +163,8 @@ def _is_understated(
 def _own_model(
     host: HostCpu, generation: generations.Generation | None
 ) -> str | None:
-    """The named EPYC model that is closest to the host."""
-    if _is_understated(host, generation):
+    """Return the named EPYC model that is closest to the host, if any."""
+    if _is_called_plain_epyc(host, generation):
         return 'EPYC-Rome'
     return host.model if age(host.model) >= 0 else None
 
@@ -167,10 +172,10 @@ def _own_model(
 def offered(
     host: HostCpu, generation: generations.Generation | None
 ) -> tuple[str, ...]:
-    """The EPYC models that a flavor may name on this host.
+    """Return the EPYC models that a flavor may name on a host.
 
-    Real hosts call their own model, and older ones, unusable when they lack
-    a feature or two. Those are offered, with the features disabled.
+    libvirt calls a host's own model, and older ones, unusable when the host
+    lacks a feature or two. Such models are offered, without those features.
     """
     own = _own_model(host, generation)
     return tuple(
@@ -183,26 +188,27 @@ def offered(
     )
 
 
-def _lacking(
+def _missing_features(
     name: str, host: HostCpu, generation: generations.Generation | None
 ) -> list[str]:
-    """What must be disabled for an offered model to start on this host."""
+    """Return the features to disable for a model to start on a host."""
     if host.usable.get(name):
         return []
-    lacking = [k for k, policy in host.features.items() if policy == 'disable']
+    missing = [k for k, policy in host.features.items() if policy == 'disable']
     if name in host.blockers:
-        return [*lacking, *host.blockers[name]]
-    if _is_understated(host, generation):
+        return [*missing, *host.blockers[name]]
+    if _is_called_plain_epyc(host, generation):
         has = {*host.features}
         if host.model == 'EPYC-IBPB':
             has.add('ibpb')
-        lacking += [each for each in _ROME_ADDS if each not in has]
-    return lacking
+        missing += [each for each in _ROME_ADDS if each not in has]
+    return missing
 
 
-def _named(
+def _offered_name(
     wanted: str, host: HostCpu, generation: generations.Generation | None
 ) -> str:
+    """Return libvirt's spelling of a model, or raise GuestError."""
     names = offered(host, generation)
     name = next((n for n in names if n.lower() == wanted.lower()), None)
     if name is None:
@@ -213,13 +219,13 @@ def _named(
     return name
 
 
-def _stand_in(
+def _replacement(
     wanted: str,
     configured: GuestCpu,
     host: HostCpu,
     generation: generations.Generation | None,
 ) -> tuple[str | None, Features]:
-    """The named model that replaces nova.conf's, and the host's additions."""
+    """Return the model that replaces nova.conf's, and the features to add."""
     passthrough = configured.mode == 'host-passthrough'
     # KVM turns svm off in a named model. host-model lists it only to say
     # that the host has no nested virtualisation.
@@ -227,7 +233,7 @@ def _stand_in(
         {'svm': host.features.get('svm', 'require')} if passthrough else {}
     )
     if wanted != 'auto':
-        return _named(wanted, host, generation), nested
+        return _offered_name(wanted, host, generation), nested
     if passthrough and host.sets_address_width:
         own = {k: v for k, v in host.features.items() if k not in _NOT_COPIED}
         return _own_model(host, generation), own | nested
@@ -248,10 +254,12 @@ def choose(
     """
     if wanted == 'host':
         return configured
-    name, added = _stand_in(wanted, configured, host, generation)
+    name, added = _replacement(wanted, configured, host, generation)
     if name:
-        lacking = dict.fromkeys(_lacking(name, host, generation), 'disable')
-        features = {**added, **lacking, **configured.features}
+        missing = dict.fromkeys(
+            _missing_features(name, host, generation), 'disable'
+        )
+        features = {**added, **missing, **configured.features}
         # Operators add it for host-passthrough, where libvirt checks nothing.
         if features.get(TOPOEXT) == 'require':
             del features[TOPOEXT]
@@ -265,7 +273,7 @@ def choose(
 def seen_model(
     cpu: GuestCpu, host: HostCpu, generation: generations.Generation | None
 ) -> str | None:
-    """The model whose family and number the guest reads from CPUID."""
+    """Return the model whose family and number the guest reads in CPUID."""
     if cpu.mode == 'host-passthrough' and generation:
         return generation.guest_model
     if cpu.mode in ('host-passthrough', 'host-model'):
@@ -274,7 +282,7 @@ def seen_model(
 
 
 def shows_dies(cpu: GuestCpu, host: HostCpu) -> bool:
-    """Whether Linux sees an L3 for each die, and not only for each socket."""
+    """Return whether Linux sees an L3 for each die under a guest CPU."""
     if host.vendor != 'AMD':
         return True
     topoext = cpu.features.get(TOPOEXT)
@@ -285,9 +293,9 @@ def shows_dies(cpu: GuestCpu, host: HostCpu) -> bool:
 
 
 def hides_dies(model: str | None, shape: shapes.Shape) -> bool:
-    """Whether Linux would group this guest's vCPUs across its dies.
+    """Return whether Linux would group a guest's vCPUs across its dies.
 
-    Under the plain EPYC model it takes every 8 APIC ids to share an L3.
+    Under the plain EPYC model, Linux gives an L3 to every 8 APIC ids.
     """
     size = shape.cores * shape.threads
     return age(model) == 0 and size < shape.vcpus and shape.apic_id(size) < 8

@@ -12,23 +12,20 @@ _FARTHEST = 255
 
 
 def table(host: model.Host, nodes: Sequence[int]) -> Table | None:
-    """The table for cells on these nodes, or None if the host has none.
+    """Return the distances between cells on some nodes, or None if unknown.
 
     libvirt takes 10 on the diagonal and nowhere else, whatever the host's
     firmware says.
     """
+
+    def distance(cell: int, other: int) -> int:
+        if cell == other:
+            return _LOCAL
+        reported = host.node_by_id[nodes[cell]].distances[nodes[other]]
+        return min(max(reported, _LOCAL + 1), _FARTHEST)
+
+    cells = range(len(nodes))
     try:
-        return tuple([_row(host, nodes, cell) for cell in range(len(nodes))])
+        return tuple(tuple(distance(a, b) for b in cells) for a in cells)
     except KeyError:
         return None
-
-
-def _row(host: model.Host, nodes: Sequence[int], cell: int) -> tuple[int, ...]:
-    others = [*nodes[:cell], *nodes[cell + 1 :]]
-    known = host.node_by_id[nodes[cell]].distances if others else {}
-    row = [
-        _LOCAL + 1 if far <= _LOCAL else far if far < _FARTHEST else _FARTHEST
-        for far in map(known.__getitem__, others)
-    ]
-    row.insert(cell, _LOCAL)
-    return tuple(row)

@@ -8,9 +8,9 @@ from nova_epyc.core.topology.cpuset import Mask
 
 
 def cpus(host: model.Host, cell: AssignedCell, realtime: Mask) -> Mask:
-    """The part of cell 0's fence that disturbs the vCPUs least.
+    """Return the CPUs of a cell's fence that disturb its vCPUs least.
 
-    Nova would use all of it, siblings of realtime vCPUs included.
+    Nova would use the whole fence, siblings of realtime vCPUs included.
     """
     for avoided in (cpuset.of(cell.pins), realtime):
         cores = cpuset.union(

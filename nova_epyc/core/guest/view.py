@@ -31,11 +31,13 @@ class AddressWidth(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class GuestView:
+    """The CPU, memory and IOMMU settings in a guest's domain XML."""
+
     cpu: cpu_model.GuestCpu
     shape: shapes.Shape
     machine_type: str
     x86: bool = True
-    #: Whether the shape is ours. Nova's own has no dies.
+    #: Whether nova-epyc chose the shape. Nova's own shape has no dies.
     reshaped: bool = False
     distances: Table | None = None
     huge_pages: bool = False
@@ -49,19 +51,19 @@ class GuestView:
     kvm_hidden: bool = False
     #: Whether KVM's paravirtual spinlocks and poll control are turned on.
     paravirtual_waits: bool = False
-    #: None leaves each of these to QEMU.
+    #: None leaves the address width, or the PMU, to QEMU.
     address_width: AddressWidth | None = None
     pmu: bool | None = None
-    #: The model of its IOMMU.
+    #: The model of the guest's IOMMU, if it has one.
     iommu: str | None = None
     #: False for an IOMMU that only remaps interrupts.
     dma_translation: bool = True
     #: Whether QEMU emulates the I/O APIC, and not the kernel.
     split_irqchip: bool = False
-    #: For the operator: where the guest is not told the truth, and why.
+    #: For the operator: where the view differs from the hardware, and why.
     warnings: tuple[str, ...] = ()
 
-    def warned(self, warning: str) -> 'GuestView':
+    def with_warning(self, warning: str) -> 'GuestView':
         return dataclasses.replace(self, warnings=(*self.warnings, warning))
 
 
@@ -72,7 +74,10 @@ def tuned(
     request: Request,
     assignment: Assignment,
 ) -> GuestView:
-    """:raises GuestError: if this host cannot show the guest what it needs."""
+    """Return the view that our driver shows in place of Nova's own.
+
+    :raises GuestError: if the host cannot show the guest what it needs.
+    """
     request = request.with_cells(len(assignment.cells))
     spec, host = request.spec, host_map.host
     generation = host.generation if host else None
@@ -82,7 +87,7 @@ def tuned(
     if spec.pins_l3:
         shape = shapes.of_pins(host_map, request, assignment)
         view = dataclasses.replace(view, shape=shape, reshaped=True)
-        view = _legible(view, request, host_cpu, generation)
+        view = _with_readable_shape(view, request, host_cpu, generation)
         view = _with_warnings(view, host_map, request, assignment)
     elif spec.affinity and request.mixed:
         view = _with_socket_for_each_cell(view, request)
@@ -98,14 +103,14 @@ def tuned(
             view, static_memory=True, locked_memory=locked
         )
     if view.x86:
-        view = _reaching_all_vcpus(view, host_cpu)
-        view = _reaching_all_memory(view, request.memory_mib, host_cpu)
+        view = _with_x2apic(view, host_cpu)
+        view = _with_enough_address_bits(view, request.memory_mib, host_cpu)
     return view
 
 
 def _with_socket_for_each_cell(view: GuestView, request: Request) -> GuestView:
     shape = shapes.of_cells(request)
-    # Gaps in its APIC ids must not stop a guest that stock Nova would start.
+    # Gaps in the APIC ids must not stop a guest that stock Nova would start.
     if not shape or (
         addressing.needs_x2apic(shape)
         and not addressing.needs_x2apic(view.shape)
@@ -120,6 +125,7 @@ def _with_cpu(
     host_cpu: cpu_model.HostCpu,
     generation: generations.Generation | None,
 ) -> GuestView:
+    """Return the view with the CPU that ``hw:epyc_cpu_model`` asks for."""
     wanted = request.spec.cpu_model
     cpu = cpu_model.choose(wanted, view.cpu, host_cpu, generation)
     if view.cpu.mode == 'host-passthrough' != cpu.mode:
@@ -172,26 +178,26 @@ def _model_address_width(
     return AddressWidth('emulate', bits)
 
 
-def _legible(
+def _with_readable_shape(
     view: GuestView,
     request: Request,
     host_cpu: cpu_model.HostCpu,
     generation: generations.Generation | None,
 ) -> GuestView:
-    """With the shape in a form that Linux reads under the CPU model."""
+    """Return the view with a shape that Linux reads under its CPU model."""
     shape, as_sockets = view.shape, view.shape.without_dies()
     if view.x86 and cpu_model.shows_dies(view.cpu, host_cpu):
         model = cpu_model.seen_model(view.cpu, host_cpu, generation)
         if not cpu_model.hides_dies(model, shape):
             return view
-        return view.warned(
+        return view.with_warning(
             f'Under the {model} CPU model a Linux guest takes every 8 APIC '
             f'ids to share an L3, and this guest has smaller dies. Give it '
             f'dies of at least 3 cores with both threads, or a newer model.'
         )
     if not view.x86 or shape.dies == 1 or as_sockets.obeys(request.hints):
         return dataclasses.replace(view, shape=as_sockets)
-    return view.warned(
+    return view.with_warning(
         f'This guest cannot see its L3 domains: its CPU model shows no dies, '
         f'and its flavor or image does not allow {as_sockets.sockets} '
         f'sockets. Give it an EPYC model with hw:epyc_cpu_model.'
@@ -204,15 +210,16 @@ def _with_warnings(
     request: Request,
     assignment: Assignment,
 ) -> GuestView:
+    """Return the view with warnings about its sockets and its isolation."""
     if shapes.spans_cells(request, view.shape):
-        view = view.warned(
+        view = view.with_warning(
             'A socket of this guest spans NUMA cells, because the CPU '
             'topology keys of its flavor or image allow nothing else. Allow '
             'it a socket for each cell.'
         )
     host, level = host_map.host, request.spec.level
     if not (host and level and shapes.owns(host, level, assignment)):
-        view = view.warned(
+        view = view.with_warning(
             f'This guest has hw:l3_pinning={level} but does not own whole '
             f'units: it was placed without nova-epyc. It is shown its pins '
             f'as they are. Migrate or resize it to isolate it.'
@@ -220,10 +227,8 @@ def _with_warnings(
     return view
 
 
-def _reaching_all_vcpus(
-    view: GuestView, host_cpu: cpu_model.HostCpu
-) -> GuestView:
-    """With what interrupts need to reach APIC ids past 8 bits."""
+def _with_x2apic(view: GuestView, host_cpu: cpu_model.HostCpu) -> GuestView:
+    """Return the view with what interrupts need to reach ids from 255."""
     shape = view.shape
     if not addressing.needs_x2apic(shape):
         return view
@@ -254,10 +259,10 @@ def _reaching_all_vcpus(
     )
 
 
-def _reaching_all_memory(
+def _with_enough_address_bits(
     view: GuestView, memory_mib: int, host_cpu: cpu_model.HostCpu
 ) -> GuestView:
-    """With wider addresses, if its memory lies beyond the default."""
+    """Return the view with enough address bits for the guest's memory."""
     if own := view.address_width:
         needed = addressing.address_bits(memory_mib, view.machine_type)
         if own.bits and own.bits < needed:

@@ -12,7 +12,7 @@ from nova_epyc.core.topology import generations
 from nova_epyc.core.topology import model
 from nova_epyc.core.topology.cpuset import Mask
 
-#: As many as Linux can be built for.
+#: The most NUMA nodes that Linux can be built for.
 MAX_NODES = 1024
 
 
@@ -23,9 +23,9 @@ class Cpu:
     id: int
     socket: int
     node: int
-    #: The threads of its core. Offline ones are dropped.
+    #: The threads of the CPU's core. ``build`` drops those that are offline.
     siblings: Mask
-    #: None or negative where the kernel does not know it.
+    #: The kernel's die id; None or negative where it is unknown.
     die: int | None = None
 
 
@@ -38,7 +38,7 @@ def build(
     cache_ids: Mapping[Mask, int | None] | None = None,
     present: Mask = 0,
 ) -> model.Host:
-    """Make a host.
+    """Check the CPUs, caches and nodes of a source, and return a host.
 
     :param l3_domains: The CPUs of each L3 cache. Repeats are harmless.
     :param nodes: Memory, pages and distances. Their CPUs come from ``cpus``.
@@ -59,9 +59,9 @@ def build(
         (cpu.siblings | 1 << cpu.id for cpu in by_id.values()), online, 'cores'
     )
     caches = _disjoint(l3_domains, online, 'L3 domains')
-    if caches and (bare := online & ~cpuset.union(caches)):
+    if caches and (left := online & ~cpuset.union(caches)):
         raise errors.TopologyError(
-            f'CPUs {cpuset.to_text(bare)} are in no L3 domain, but others are'
+            f'CPUs {cpuset.to_text(left)} are in no L3 domain, but others are'
         )
 
     socket_cpus: dict[int, Mask] = collections.defaultdict(int)
@@ -120,7 +120,7 @@ def regroup(
     generation: generations.Generation | None = None,
     ccx_per_ccd: int | None = None,
 ) -> model.Host:
-    """The same host, with what its source could not say of its CCDs."""
+    """Return a host with its CCDs grouped by a generation or a count."""
     known = host.ccd_source is model.CcdSource.DIE_ID
     sockets = {c: s.id for s in host.sockets for c in cpuset.members(s.cpus)}
     return build(
@@ -145,9 +145,10 @@ def regroup(
 
 
 def _cache_ids(host: model.Host) -> dict[Mask, int | None]:
-    """A host from a host map has no ids, but its CCDs keep their order."""
+    """Return the id of each of a host's L3 domains, by its CPUs."""
     if any(domain.cache_id is not None for domain in host.l3_domains):
         return {domain.cpus: domain.cache_id for domain in host.l3_domains}
+    # A host from a host map has no ids, but its CCDs keep their order.
     if len(host.ccds) == len(host.l3_domains):
         return {}
     by_ccd = sorted(host.l3_domains, key=lambda domain: domain.ccd)
@@ -155,7 +156,10 @@ def _cache_ids(host: model.Host) -> dict[Mask, int | None]:
 
 
 def only_node(cpu: int, nodes: Collection[int]) -> int:
-    """The node of a CPU that none lists, as when its own is offline."""
+    """Return the only node, for a CPU that no node lists.
+
+    :raises TopologyError: if there are several nodes.
+    """
     if len(nodes) != 1:
         raise errors.TopologyError(f'CPU {cpu} is in no NUMA node')
     return next(iter(nodes))
@@ -169,6 +173,7 @@ def check_node_count(nodes: int) -> None:
 
 
 def _disjoint(masks: Iterable[Mask], online: Mask, what: str) -> list[Mask]:
+    """Return the distinct online parts of masks, which must not overlap."""
     distinct = sorted({m & online for m in masks} - {0}, key=cpuset.lowest)
     seen = 0
     for mask in distinct:
@@ -183,6 +188,7 @@ def _disjoint(masks: Iterable[Mask], online: Mask, what: str) -> list[Mask]:
 def _check_nested(
     parts: Sequence[Mask], part: str, wholes: Iterable[Mask], whole: str
 ) -> None:
+    """Raise TopologyError unless each part lies within one whole."""
     around = {cpu: mask for mask in wholes for cpu in cpuset.members(mask)}
     for mask in parts:
         if mask & ~around[cpuset.lowest(mask)]:
@@ -198,6 +204,7 @@ def _group_ccds(
     generation: generations.Generation | None,
     ccx_per_ccd: int | None,
 ) -> tuple[list[list[Mask]], model.CcdSource]:
+    """Return the L3 domains of each CCD, and the source of the grouping."""
     sockets = _in_hardware_order(caches, ids)
     if ccx_per_ccd:
         groups = _by_neighbours(sockets, ccx_per_ccd)
@@ -216,6 +223,7 @@ def _group_ccds(
 
 
 def _by_die(caches: dict[Mask, list[Cpu]]) -> list[list[Mask]] | None:
+    """Group L3 domains by die id, or return None if the ids say nothing."""
     dies = collections.defaultdict(list)
     for cache, cpus in caches.items():
         die = cpus[0].die
@@ -231,7 +239,7 @@ def _by_die(caches: dict[Mask, list[Cpu]]) -> list[list[Mask]] | None:
 def _in_hardware_order(
     caches: dict[Mask, list[Cpu]], ids: Mapping[Mask, int | None]
 ) -> list[list[Mask]]:
-    """Each socket's L3 domains, with those of one CCD next to each other.
+    """Return each socket's L3 domains, with those of one CCD together.
 
     Firmware may deal CPU numbers to the nodes or the CCDs in turn. Cache ids
     come from APIC ids, which follow the hardware.
@@ -250,7 +258,10 @@ def _by_id(
     ids: Mapping[Mask, int | None],
     node_of: Mapping[Mask, int],
 ) -> list[Mask] | None:
-    """None if an id is missing or repeats, or the ids interleave nodes."""
+    """Return L3 domains in the order of their ids.
+
+    Return None if an id is missing or repeats, or the ids interleave nodes.
+    """
     by_id = {n: cache for cache in caches if (n := ids.get(cache)) is not None}
     if len(by_id) < len(caches):
         return None
@@ -262,6 +273,7 @@ def _by_id(
 def _by_neighbours(
     sockets: list[list[Mask]], size: int
 ) -> list[list[Mask]] | None:
+    """Cut each socket's L3 domains into equal groups, or return None."""
     if any(len(inside) % size for inside in sockets):
         return None
     return [

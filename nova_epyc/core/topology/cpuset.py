@@ -27,9 +27,9 @@ def of(cpus: Iterable[int]) -> Mask:
 
 
 def of_many(groups: Iterable[Iterable[int]], within: Mask) -> Mask:
-    """``of`` for hundreds of CPUs, where setting bits one by one is slow.
+    """Return the mask of the CPUs that are in any group and in ``within``.
 
-    CPUs that are not ``within`` are left out.
+    For hundreds of CPUs this is faster than ``of``.
     """
     digits = bytearray(b'0' * MAX_CPUS)
     for group in groups:
@@ -47,7 +47,7 @@ def lowest(mask: Mask) -> int:
 
 
 def members(mask: Mask) -> list[int]:
-    """The CPUs of a mask, in ascending order."""
+    """Return the CPUs of a mask, in ascending order."""
     cpus = []
     while mask:
         bit = mask & -mask
@@ -57,7 +57,7 @@ def members(mask: Mask) -> list[int]:
 
 
 def check_cpu(cpu: int) -> int:
-    """Refuse a CPU number before it can size a mask."""
+    """Return a CPU number, or raise TopologyError if it is out of range."""
     if not 0 <= cpu < MAX_CPUS:
         raise errors.TopologyError(
             f'CPU {cpu} is outside the limit of 0-{MAX_CPUS - 1}'
@@ -89,7 +89,7 @@ def parse(text: str) -> Mask:
 
 
 def from_hex(text: str) -> Mask:
-    """Read 32-bit words, highest first. hwloc leaves a zero word empty."""
+    """Read a mask of comma-separated 32-bit words, highest first."""
     # A kernel pads its masks to the most CPUs that it was built for.
     if len(text) > _MAX_TEXT:
         raise errors.TopologyError(_TOO_LONG)
@@ -98,6 +98,7 @@ def from_hex(text: str) -> Mask:
         match = _WORD.fullmatch(word)
         if not match:
             raise errors.TopologyError(f'{text[:40]!r} is not a CPU mask')
+        # hwloc leaves a zero word empty.
         mask = mask << 32 | int(match[1] or '0', 16)
         if mask.bit_length() > MAX_CPUS:
             check_cpu(mask.bit_length() - 1)
@@ -105,14 +106,14 @@ def from_hex(text: str) -> Mask:
 
 
 def runs(mask: Mask) -> list[tuple[int, int]]:
-    """The first and last CPU of each unbroken range."""
+    """Return the first and last CPU of each unbroken range of a mask."""
     firsts = members(mask & ~(mask << 1))
     lasts = members(mask & ~(mask >> 1))
     return list(zip(firsts, lasts, strict=True))
 
 
 def to_text(mask: Mask) -> str:
-    """Write a cpulist as the kernel does."""
+    """Return a mask as a cpulist, in the kernel's form."""
     return ','.join(
         str(first) if first == last else f'{first}-{last}'
         for first, last in runs(mask)

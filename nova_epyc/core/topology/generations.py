@@ -14,7 +14,7 @@ class Generation:
     l3s_per_ccd: int | None
     #: The newest of libvirt's CPU models that the generation can run.
     guest_model: str
-    #: The kinds of encrypted memory that it has, as Nova names them.
+    #: The generation's kinds of encrypted memory, as Nova names them.
     encryption: tuple[str, ...] = ('amd-sev', 'amd-sev-es', 'amd-sev-snp')
     #: The first and last of each range of CPUID models, if there are several.
     model_ranges: tuple[tuple[int, int], ...] = ()
@@ -39,7 +39,7 @@ GENERATIONS = (
 )
 
 BY_NAME = {each.name: each for each in GENERATIONS}
-#: libvirt's names for their CPUs, oldest first.
+#: libvirt's EPYC CPU models, oldest first.
 GUEST_MODELS = tuple(dict.fromkeys(each.guest_model for each in GENERATIONS))
 
 
@@ -52,7 +52,7 @@ def identify(family: int, model: int) -> Generation | None:
 
 
 def from_cpuid(vendor: str, family: str, model: str) -> Generation | None:
-    """Identify a CPU by the words of ``/proc/cpuinfo``."""
+    """Return the generation that ``/proc/cpuinfo`` fields name, if known."""
     if vendor.strip() != 'AuthenticAMD':
         return None
     try:

@@ -28,13 +28,13 @@ class PagePool:
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-    """A NUMA node. It may have no CPUs, or no memory."""
+    """A NUMA node, which may lack CPUs or memory."""
 
     id: int
     cpus: Mask = 0
     memory_kib: int = 0
     pages: tuple[PagePool, ...] = ()
-    #: By the other node's id. Empty where the source gives none.
+    #: The distance to each node, by id. Empty where the source gives none.
     distances: Mapping[int, int] = dataclasses.field(
         default_factory=dict, hash=False
     )
@@ -44,7 +44,7 @@ class Node:
         return frozenset(cpuset.members(self.cpus))
 
     def subset(self, cpus: Set[int]) -> Mask:
-        """``cpuset.of`` some of its CPUs. It is quick if they are most."""
+        """Return the mask of some of the node's CPUs, quickly if most."""
         if len(cpus) == self.cpus.bit_count():
             return self.cpus
         return self.cpus ^ cpuset.of(self._members - cpus)
@@ -58,15 +58,15 @@ class Socket:
 
 @dataclasses.dataclass(frozen=True)
 class L3Domain:
-    """A CCX. Its CPU set is its identity."""
+    """The CPUs that share one L3 cache: a CCX."""
 
     cpus: Mask
     socket: int
     #: An index into ``Host.ccds``.
     ccd: int
-    #: More than one only where a cache spans nodes, as under Intel's SNC.
+    #: The cache's NUMA nodes: one, except under Intel's SNC and the like.
     nodes: tuple[int, ...]
-    #: The system's id, if the source has it. Only the order of ids means
+    #: The cache's id, if the source has it. Only the order of ids means
     #: anything: they can have gaps, and can repeat.
     cache_id: int | None = dataclasses.field(default=None, compare=False)
 
@@ -75,7 +75,7 @@ class L3Domain:
 class Host:
     """A machine's online CPUs.
 
-    Sockets and nodes are in order of id, and the rest of lowest CPU.
+    Sockets and nodes are sorted by id; cores and L3 domains by lowest CPU.
     """
 
     sockets: tuple[Socket, ...]
@@ -109,12 +109,12 @@ class Host:
 
     @functools.cached_property
     def core_of(self) -> Mapping[int, Mask]:
-        """Each CPU's core."""
+        """Map each CPU to its core."""
         return {c: core for core in self.cores for c in cpuset.members(core)}
 
     @functools.cached_property
     def l3_of(self) -> Mapping[int, L3Domain]:
-        """Each CPU's L3 domain."""
+        """Map each CPU to its L3 domain."""
         return {
             cpu: domain
             for domain in self.l3_domains
@@ -123,9 +123,9 @@ class Host:
 
     @functools.cached_property
     def nps(self) -> str | None:
-        """The firmware's NUMA mode: ``0``, ``1``, ``2``, ``4`` or ``l3``.
+        """Return the firmware's NUMA mode, or None if the nodes match none.
 
-        None where the nodes match no mode.
+        The modes are ``0``, ``1``, ``2``, ``4`` and ``l3``.
         """
         nodes = [node.cpus for node in self.nodes if node.cpus]
         if len(nodes) == 1 and len(self.sockets) > 1:

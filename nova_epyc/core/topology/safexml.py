@@ -43,7 +43,7 @@ def parse(text: str, root: str) -> Element:
 
 
 def number(element: Element, attribute: str | None = None) -> int:
-    """The integer in an element's attribute, or else in its text."""
+    """Return the integer in an element's attribute, or else in its text."""
     text = element.get(attribute) if attribute else element.text
     try:
         return int(text or '')

@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """The parts of a guest's libvirt XML that follow from its assignment.
 
-It renders the same view as the driver does. What Nova itself would write is
-modelled here, and a functional test holds the two equal.
+This module renders the same view as the driver, on the newest libvirt. It
+models what Nova itself writes, and a functional test holds the two equal.
 """
 
 import operator
@@ -44,7 +44,7 @@ def shown(
     image: estate.Image,
     assignment: Assignment,
 ) -> view.GuestView:
-    """The view under Nova's default ``cpu_mode``, which is ``host-model``.
+    """Return a guest's view under Nova's default ``cpu_mode``, host-model.
 
     :raises GuestError: if the driver would refuse to start the guest.
     """
@@ -89,7 +89,7 @@ def shown(
 def stock_shape(
     flavor: estate.Flavor, image: estate.Image
 ) -> shapes.Shape | None:
-    """What Nova shows a guest without ``hw:l3_pinning``, if it finds any."""
+    """Return the shape that stock Nova gives a guest, or None if none."""
     hints, _ = read_hints(flavor.extra_specs, dict(image))
     wanted, most = hints[:3], hints[3:]
     possible = [
@@ -114,7 +114,7 @@ def render(
     image: estate.Image,
     assignment: Assignment,
 ) -> str:
-    """For a host whose CPUs are all either dedicated or shared."""
+    """Return a guest's XML, on a host whose other CPUs are all shared."""
     request, specs = flavor.request(image), flavor.extra_specs
     guest = shown(ledger.host_map, flavor, image, assignment)
     root = etree.Element('domain')
@@ -142,7 +142,7 @@ def _add(parent: Element, tag: str, **values: object) -> Element:
 
 
 def _huge_pages(assignment: Assignment) -> dict[int, int]:
-    """The page size of each cell that has huge pages."""
+    """Map the number of each cell with huge pages to its page size in KiB."""
     return {
         number: cell.page_size
         for number, cell in enumerate(assignment.cells)
@@ -178,18 +178,18 @@ def _cputune(
     assert host is not None
     shared = host.cpus & ~ledger.dedicated
     cputune = _add(root, 'cputune')
-    helpers = 0
+    emulator_cpus = 0
     for cell in assignment.cells:
         floating = shared & host.node_by_id[cell.node].cpus
         for vcpu in cpuset.members(cell.vcpus):
             cpus = 1 << cell.pins[vcpu] if vcpu in cell.pins else floating
-            helpers |= 0 if realtime >> vcpu & 1 else cpus
+            emulator_cpus |= 0 if realtime >> vcpu & 1 else cpus
             _add(cputune, 'vcpupin', vcpu=vcpu, cpuset=cpuset.to_text(cpus))
     if emulator_policy == 'isolate':
-        helpers = emulator.cpus(host, assignment.cells[0], realtime)
+        emulator_cpus = emulator.cpus(host, assignment.cells[0], realtime)
     elif emulator_policy == 'share' and shared:
-        helpers = shared
-    _add(cputune, 'emulatorpin', cpuset=cpuset.to_text(helpers))
+        emulator_cpus = shared
+    _add(cputune, 'emulatorpin', cpuset=cpuset.to_text(emulator_cpus))
 
 
 def _numatune(root: Element, nodes: list[int]) -> None:

@@ -52,15 +52,15 @@ def read(text: str) -> model.Host:
     cores = _by_cpu(enumerate(core_masks), 'cores')
     node_elements = find('NUMANode')
     builder.check_node_count(len(node_elements))
-    homes = _homes(node_elements)
+    node_of = _node_of_each_cpu(node_elements)
     for cpu in ids:
         if packages and cpu not in packages:
             raise errors.TopologyError(f'CPU {cpu} is in no package')
     distances = _distances(root, node_elements)
     node_ids = {safexml.number(e, 'os_index') for e in node_elements} or {0}
     for cpu, element in zip(ids, find('PU'), strict=True):
-        if cpu not in homes:
-            homes[cpu] = _unlisted_node(cpu, element, node_ids)
+        if cpu not in node_of:
+            node_of[cpu] = _unlisted_node(cpu, element, node_ids)
     cache_ids = {
         _cpus(cache): (
             safexml.number(cache, 'os_index')
@@ -76,7 +76,7 @@ def read(text: str) -> model.Host:
             builder.Cpu(
                 id=cpu,
                 socket=packages.get(cpu, 0),
-                node=homes[cpu],
+                node=node_of[cpu],
                 siblings=core_masks[cores[cpu]] if cpu in cores else 0,
                 die=dies.get(cpu),
             )
@@ -98,13 +98,17 @@ def _cpus(element: safexml.Element, attribute: str = 'cpuset') -> Mask:
 
 
 def _numbered(elements: list[safexml.Element]) -> list[tuple[int, Mask]]:
-    """By the system's numbers where it gave them all, else in order."""
+    """Return each object's number and CPUs.
+
+    The numbers are the system's if every object has one, or else positions.
+    """
     if all(element.get('os_index') for element in elements):
         return [(safexml.number(e, 'os_index'), _cpus(e)) for e in elements]
     return list(enumerate(map(_cpus, elements)))
 
 
 def _by_cpu(objects: Iterable[tuple[int, Mask]], what: str) -> dict[int, int]:
+    """Map each CPU to the number of the one object that holds it."""
     found: dict[int, int] = {}
     for number, mask in objects:
         for cpu in cpuset.members(mask):
@@ -114,26 +118,26 @@ def _by_cpu(objects: Iterable[tuple[int, Mask]], what: str) -> dict[int, int]:
     return found
 
 
-def _homes(nodes: list[safexml.Element]) -> dict[int, int]:
-    """Each CPU's node.
+def _node_of_each_cpu(nodes: list[safexml.Element]) -> dict[int, int]:
+    """Map each CPU to its NUMA node.
 
-    hwloc gives a node without CPUs, such as CXL memory, those of its
-    neighbourhood. Linux's own choice is the narrowest and first.
+    hwloc gives a node without CPUs, such as CXL memory, the CPUs near it.
+    The node that Linux reports is the first of those with the fewest CPUs.
     """
-    homes: dict[int, int] = {}
+    node_of: dict[int, int] = {}
     taken = 0
     for node, mask in sorted(
         _numbered(nodes), key=lambda pair: (pair[1].bit_count(), pair[0])
     ):
-        homes.update(dict.fromkeys(cpuset.members(mask & ~taken), node))
+        node_of.update(dict.fromkeys(cpuset.members(mask & ~taken), node))
         taken |= mask
-    return homes
+    return node_of
 
 
 def _unlisted_node(
     cpu: int, element: safexml.Element, listed: set[int]
 ) -> int:
-    """The node of a CPU that no node object holds.
+    """Return the node of a CPU that no node object holds.
 
     hwloc leaves out a node that it may not allocate from, as when the node
     has no memory. The objects around the CPU still name it.
@@ -193,6 +197,8 @@ def _distances(
 def _matrix(
     root: safexml.Element, nodes: list[safexml.Element]
 ) -> tuple[list[int], list[int]]:
+    """Return the node ids, and the distances between them row by row."""
+
     def numbers(parent: safexml.Element, tag: str) -> list[int]:
         texts = (child.text or '' for child in parent.iterfind(tag))
         return [int(word) for text in texts for word in text.split()]

@@ -20,7 +20,7 @@ _CACHE = r'L[1-4][di]?'
 _COLUMN = (
     rf'(?:CPU|CORE|SOCKET|NODE|CLUSTER|BOOK|DRAWER|CACHE|ONLINE|{_CACHE})\b'
 )
-#: A line of column names alone, with CPU and another that we know in it.
+#: Matches a line of column names that has CPU and one more known column.
 HEADER = re.compile(
     rf'^(?=[#\w ,:;%"\t-]{{5,400}}$)(?=.*\bCPU\b)'
     rf'(?=(?:.*?\b{_COLUMN}){{2}})(?!.*\b(?:lscpu|[0-9]+|of|the|and)\b).*$',
@@ -29,7 +29,7 @@ HEADER = re.compile(
 _ROW = re.compile(r'[\s",;]*(?:[0-9-]|(?:yes|no|Y|N)\b)')
 _NUMBER = re.compile(r'[0-9][0-9:.]*')
 _PROMPT = re.compile(r'[@$#>%~]')
-_PLACE = ('socket', 'node', 'core', 'l2', 'l3')
+_LOCATION_COLUMNS = ('socket', 'node', 'core', 'l2', 'l3')
 _OFFLINE = ('no', 'n', 'false', '0')
 _ONLINE = ('yes', 'y', 'true', '1', '', '-')
 _DECIMAL_COLUMN = re.compile(r'\w*MHZ|BOGOMIPS', re.IGNORECASE)
@@ -50,7 +50,7 @@ class _Row:
     l2: int | None = None
     l3: int | None = None
     #: The ONLINE column, where it is not in English.
-    word: str = ''
+    online_word: str = ''
 
 
 def read_table(text: str) -> model.Host:
@@ -111,7 +111,7 @@ def _table_rows(text: str, header: re.Match[str]) -> Iterator[_Row]:
         if row.online and (
             len(values) < len(names) or any(values[len(names) :])
         ):
-            if _is_bare(row) and len(values) > 2:
+            if _has_no_location(row) and len(values) > 2:
                 row = _Row(row.cpu, online=False)
             else:
                 raise errors.TopologyError(
@@ -122,14 +122,14 @@ def _table_rows(text: str, header: re.Match[str]) -> Iterator[_Row]:
 
 
 def _is_row(line: str, values: list[str]) -> bool:
-    """Whether a line is a row, however damaged, or a prompt or a rule."""
+    """Tell a row, even a damaged one, from a prompt or a ruled line."""
     numbers = sum(bool(_NUMBER.fullmatch(value)) for value in values)
     return numbers >= 3 or bool(
         numbers and _ROW.match(line) and not _PROMPT.search(line)
     )
 
 
-def _is_bare(row: _Row) -> bool:
+def _has_no_location(row: _Row) -> bool:
     return row.socket is None and row.core is None and row.node is None
 
 
@@ -141,7 +141,7 @@ def _json_row(entry: object, where: str) -> _Row:
 
 
 def _fields(pairs: Iterable[tuple[str, str]]) -> _Fields:
-    """By lower-case column, with ``L1d:L1i:L2:L3`` taken apart."""
+    """Map lower-case columns to values, with ``L1d:L1i:L2:L3`` split up."""
     fields: dict[str, str] = {}
     for name, value in pairs:
         names = name.lower().split(':')
@@ -169,7 +169,7 @@ def _row(fields: _Fields, where: str) -> _Row:
     online = fields.get('online', '').strip().lower()
     if online in _OFFLINE:
         return _Row(cpu, online=False)
-    socket, node, core, l2, l3 = map(number, _PLACE)
+    socket, node, core, l2, l3 = map(number, _LOCATION_COLUMNS)
     if online in _ONLINE:
         return _Row(cpu, True, socket, node, core, l2, l3)
     # lscpu translates yes and no, but places only the CPUs that are online.
@@ -183,15 +183,15 @@ def _host(table: Iterable[_Row]) -> model.Host:
         if listed.setdefault(row.cpu, row) is not row:
             raise errors.TopologyError(f'CPU {row.cpu} is listed twice')
     rows = [row for row in listed.values() if row.online]
-    if len(words := {row.word for row in rows}) > 1:
-        word = min(words - {''}, key=[row.word for row in rows].count)
+    if len(words := {row.online_word for row in rows}) > 1:
+        word = min(words - {''}, key=[row.online_word for row in rows].count)
         raise errors.TopologyError(
             f'cannot tell whether {word[:20]!r} under ONLINE is yes or no; is '
             f'the file truncated? If not, capture it with LC_ALL=C'
         )
     has = {
         name: any(getattr(row, name) is not None for row in rows)
-        for name in _PLACE
+        for name in _LOCATION_COLUMNS
     }
     for row in rows:
         for name in ('socket', 'core'):
@@ -244,10 +244,10 @@ def _host(table: Iterable[_Row]) -> model.Host:
 
 
 def _check_complete(host: model.Host) -> None:
-    """Refuse a table that lost its last lines, where its shape shows it.
+    """Raise TopologyError if a host looks as if its table lost its end.
 
-    A table has no end mark, but no machine with every CPU online is
-    lopsided at its high end alone.
+    A table has no end mark. But with every CPU online, no machine has a last
+    core, L3 domain or socket that alone is smaller than the others.
     """
     last = host.cpus.bit_length() - 1
     first_core = cpuset.members(host.cores[0])

@@ -79,7 +79,7 @@ PARTS = {
     '9965': Part('turin-dense', 12, 16),
 }
 
-#: What is meant as a part, known or not: ``2x7742``, ``2 x EPYC 7543P``.
+#: Matches a part's name, known or not: ``2x7742``, ``2 x EPYC 7543P``.
 NAME = re.compile(
     r'(?=[0-9]|amd|epyc)(?:(?P<sockets>[0-9]{1,3}) ?[x\xd7*] ?(?=\w))?'
     r'(?:amd[ _-]?)?(?:epyc[ _-]?)?(?P<part>[\w -]*?)P?',
@@ -95,7 +95,7 @@ def named(
     memory_gib: int = 256,
     huge_pages: int = 0,
 ) -> model.Host:
-    """Make a host of one or two known parts. See ``synthetic``."""
+    """Return the host for a name such as ``2x7742``. See ``synthetic``."""
     match = NAME.fullmatch(name)
     part = match and PARTS.get(match['part'].upper())
     if not match or not part or match['sockets'] not in (None, '1', '2'):
@@ -122,11 +122,11 @@ def synthetic(
     memory_gib: int = 256,
     huge_pages: int = 0,
 ) -> model.Host:
-    """Make a host numbered as Linux does: all first threads, then the rest.
+    """Return a host numbered as in Linux: first threads, then the rest.
 
     :param nps: One of ``NPS_MODES``. The default is 1, or 4 on Naples.
     :param memory_gib: Of the whole host, divided evenly among its nodes.
-    :param huge_pages: How much of that is in 1 GiB pages.
+    :param huge_pages: How many GiB of the memory are in 1 GiB pages.
     """
     generation = generations.BY_NAME[part.generation]
     l3s_per_socket = part.ccds * (generation.l3s_per_ccd or 1)

@@ -15,7 +15,7 @@ _TERMINAL_CODES = re.compile(
 
 
 def read(stream: IO[bytes], limit: int = MAX_BYTES) -> bytes:
-    """All of a stream, which may be endless."""
+    """Return all of a stream, or raise InputError past ``limit`` bytes."""
     data = stream.read(limit + 1)
     if len(data) > limit:
         raise errors.InputError(f'larger than the limit of {limit >> 20} MiB')
@@ -23,7 +23,7 @@ def read(stream: IO[bytes], limit: int = MAX_BYTES) -> bytes:
 
 
 def decode(data: bytes) -> str:
-    """Text with plain newlines and spaces, whatever wrote it."""
+    """Return bytes as text with plain newlines and no terminal codes."""
     text = data.decode(json.detect_encoding(data), errors='replace')
     for old, new in ('\r\n', '\n'), ('\r', '\n'), ('\xa0', ' '):
         text = text.replace(old, new)
@@ -33,7 +33,7 @@ def decode(data: bytes) -> str:
 
 
 def json_object(text: str) -> dict[str, Any]:
-    """The JSON object in a text, without any prompt lines around it."""
+    """Return the JSON object in a text, ignoring prompt lines around it."""
     start = re.search(r'^[ \t]*+\{', text, re.MULTILINE)
     if not start:
         raise errors.InputError('not a JSON object')
@@ -50,7 +50,7 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def xml_document(text: str, root: str) -> str:
-    """The XML in a text, without any prompt lines around it."""
+    """Return the XML in a text, without the prompt lines around it."""
     start = re.search(rf'<\?xml\s|<!DOCTYPE\s|<{root}[\s>]', text)
     closing = f'</{root}>'
     end = text.rfind(closing)

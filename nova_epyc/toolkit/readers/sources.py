@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Finds out what a description of a host is, and hands it to its reader."""
+"""Detects the format of a host's description, and calls its reader."""
 
 import os
 import re
@@ -41,7 +41,7 @@ def load(source: str) -> tuple[model.Host, trees.Tree | None]:
 
 
 def read_file(path: str, limit: int = pasted.MAX_BYTES) -> bytes:
-    """A file's bytes, or standard input's for ``-``."""
+    """Return a file's bytes, or standard input's for ``-``."""
     try:
         if path == '-':
             return pasted.read(sys.stdin.buffer, limit)
@@ -52,7 +52,7 @@ def read_file(path: str, limit: int = pasted.MAX_BYTES) -> bytes:
 
 
 def from_bytes(data: bytes) -> model.Host:
-    """Read any of the text formats, compressed or not."""
+    """Return the host in a file of any text format, compressed or not."""
     try:
         text = pasted.decode(pasted.read(trees.unpacked(data)))
     except trees.UNPACK_ERRORS as error:

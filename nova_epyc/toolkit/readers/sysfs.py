@@ -29,10 +29,10 @@ def read(tree: trees.Tree) -> model.Host:
     cpuinfo = _cpuinfo(tree)
     online = _online(tree)
     nodes = _nodes(tree)
-    homes: dict[int, int] = {}
+    node_of: dict[int, int] = {}
     for node in nodes:
         for cpu in cpuset.members(node.cpus):
-            if homes.setdefault(cpu, node.id) != node.id:
+            if node_of.setdefault(cpu, node.id) != node.id:
                 raise errors.TopologyError(f'CPU {cpu} is in two NUMA nodes')
     node_ids = {node.id for node in nodes} or {0}
 
@@ -67,8 +67,8 @@ def read(tree: trees.Tree) -> model.Host:
                 # Some hypervisors leave it at -1.
                 socket=max(socket, 0),
                 node=(
-                    homes[cpu]
-                    if cpu in homes
+                    node_of[cpu]
+                    if cpu in node_of
                     else builder.only_node(cpu, node_ids)
                 ),
                 siblings=siblings,
@@ -112,6 +112,7 @@ def _number(tree: trees.Tree, path: str) -> int | None:
 
 
 def _cpus(tree: trees.Tree, as_list: str, as_map: str = '') -> Mask | None:
+    """Read CPUs from a cpulist file, or else from a mask file."""
     for path, parse in (as_list, cpuset.parse), (as_map, cpuset.from_hex):
         if path and (text := tree.read(path)) is not None:
             try:
@@ -143,7 +144,7 @@ def _online(tree: trees.Tree) -> list[int]:
 
 
 def _l3(tree: trees.Tree, cpu: int) -> tuple[Mask, int | None]:
-    """The CPUs of a CPU's L3 cache, and its id."""
+    """Return the CPUs that share a CPU's L3 cache, and the cache's id."""
     caches = f'{CPUS}/cpu{cpu}/cache'
     for index in reversed(tree.numbered(caches, 'index')):
         path = f'{caches}/index{index}'

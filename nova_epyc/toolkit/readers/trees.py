@@ -26,8 +26,10 @@ SYSTEM = 'sys/devices/system'
 class Tree(abc.ABC):
     """Files by their path from the machine's root, without the first slash."""
 
-    #: Where the copy's top is in the storage, and on the machine.
-    _base = _top = ''
+    #: The path of the copied directory in the copy.
+    _base = ''
+    #: The path of the copied directory on the machine.
+    _top = ''
 
     @abc.abstractmethod
     def _read(self, path: str) -> bytes | None: ...
@@ -36,7 +38,7 @@ class Tree(abc.ABC):
     def _names(self, path: str) -> list[str]: ...
 
     def read(self, path: str) -> str | None:
-        """A file's trimmed text, or None if it cannot be seen."""
+        """Return a file's trimmed text, or None if it is unreadable."""
         if not path.startswith(self._top):
             return None
         data = self._read(self._base + path.removeprefix(self._top))
@@ -45,13 +47,13 @@ class Tree(abc.ABC):
         return data.decode(errors='replace').strip('\0 \t\r\n')
 
     def names(self, path: str) -> list[str]:
-        """A directory's entries, or none if it cannot be seen."""
+        """Return a directory's sorted entries; none if it is unreadable."""
         if not path.startswith(self._top):
             return []
         return sorted(self._names(self._base + path.removeprefix(self._top)))
 
     def numbered(self, path: str, prefix: str = '') -> list[int]:
-        """The *n* of a directory's entries such as ``cpu<n>``."""
+        """Return each *n* for which a directory has ``<prefix><n>``."""
         tails = (
             name.removeprefix(prefix)
             for name in self.names(path)
@@ -62,7 +64,8 @@ class Tree(abc.ABC):
         )
 
     def _find_top(self) -> None:
-        """People copy from /, /sys or deeper, often into a named folder."""
+        """Find which directory of the machine was copied, and to where."""
+        # People copy from /, /sys or deeper, often into a named folder.
         folders = sorted(self._names(''))
         for base in ('', *(f'{name}/' for name in folders[:64])):
             for top in ('', 'sys/', 'sys/devices/', f'{SYSTEM}/'):
@@ -96,7 +99,7 @@ class Directory(Tree):
 
 
 class Archive(Tree):
-    """Read into memory. Nothing is written, and no symlink is followed."""
+    """A tar archive, read into memory without following any symlink."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._files: dict[str, bytes] = {}
@@ -111,8 +114,8 @@ class Archive(Tree):
 
     def _load(self, stream: IO[bytes]) -> None:
         kept = 0
-        bounded = cast(IO[bytes], _Bounded(stream))
-        with tarfile.open(fileobj=bounded, mode='r:') as archive:
+        limited = cast(IO[bytes], _LimitedStream(stream))
+        with tarfile.open(fileobj=limited, mode='r:') as archive:
             for count, member in enumerate(archive, 1):
                 if count > MAX_MEMBERS:
                     raise errors.InputError(
@@ -122,27 +125,27 @@ class Archive(Tree):
                     raise ValueError('a file has a negative size')
                 path = self._add(member.name)
                 if member.islnk():
-                    target = _normal(member.linkname)
+                    target = _relative_path(member.linkname)
                     self._files[path] = self._files.get(target, b'')
                 elif member.isfile():
                     # tar pads a live sysfs file to the size that it claims.
-                    data = bounded.read(member.size).rstrip(b'\0')
+                    data = limited.read(member.size).rstrip(b'\0')
                     self._files[path] = data
                     kept += len(data)
                 if kept > pasted.MAX_BYTES:
                     raise _too_large(pasted.MAX_BYTES)
         # tarfile takes a missing or bad header for the end. A true end is two
         # blocks of zeros, of which it has read one.
-        if bounded.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        if limited.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise EOFError('its end mark is missing')
         # A compressor's checksum comes last.
-        while bounded.read(1 << 20):
+        while limited.read(1 << 20):
             pass
 
     def _add(self, name: str) -> str:
         if len(name) > 1024:
             raise ValueError('a file name is over 1024 characters long')
-        path = rest = _normal(name)
+        path = rest = _relative_path(name)
         while rest:
             rest, _, leaf = rest.rpartition('/')
             if leaf in self._folders[rest]:
@@ -161,7 +164,7 @@ UNPACK_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 
 def unpacked(data: bytes) -> IO[bytes]:
-    """A stream of the data, decompressed on demand if it is compressed."""
+    """Return a stream of the data, which decompresses it if necessary."""
     stream = io.BytesIO(data)
     if data.startswith(b'\x1f\x8b'):
         return cast(IO[bytes], gzip.GzipFile(fileobj=stream))
@@ -178,7 +181,7 @@ def is_archive(data: bytes) -> bool:
     return False
 
 
-def _normal(name: str) -> str:
+def _relative_path(name: str) -> str:
     return posixpath.normpath(f'/{name}').lstrip('/')
 
 
@@ -188,8 +191,8 @@ def _too_large(limit: int) -> errors.InputError:
     )
 
 
-class _Bounded:
-    """Refuses a size that a header claims before anything is unpacked."""
+class _LimitedStream:
+    """A stream that refuses to read or seek past the limits of size."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream

@@ -30,7 +30,7 @@ def capabilities(uri: str) -> str:
 
 
 def running_domains(uri: str) -> list[str]:
-    """The live XML of each domain that runs or is paused."""
+    """Return the live XML of each domain that runs or is paused."""
     if not importlib.util.find_spec('libvirt'):
         uuids = _virsh(uri, 'list', '--uuid').split()
         return [_virsh(uri, 'dumpxml', uuid) for uuid in uuids]
@@ -50,7 +50,7 @@ def running_domains(uri: str) -> list[str]:
 
 
 def vcpu_statistics(uri: str) -> dict[str, Mapping[str, Any]]:
-    """The counters of each domain that runs or is paused, by its name."""
+    """Return the counters of each running or paused domain, by name."""
     if importlib.util.find_spec('libvirt'):
         with _connect(uri) as connection:
             records = connection.getAllDomainStats(
