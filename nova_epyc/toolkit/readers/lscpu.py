@@ -36,6 +36,8 @@ _DECIMAL_COLUMN = re.compile(r'\w*MHZ|BOGOMIPS', re.IGNORECASE)
 # Room for a blank line after each row, and for what is pasted around them.
 _MAX_LINES = 4 * cpuset.MAX_CPUS
 _MAX_LINE = 1024
+# lscpu has fewer columns than this for each CPU.
+_MAX_JSON_VALUES = 32 * cpuset.MAX_CPUS
 
 _Fields = Mapping[str, str]
 
@@ -67,6 +69,10 @@ def read_table(text: str) -> model.Host:
 
 def read_json(text: str) -> model.Host:
     """Make a host from the output of ``lscpu -J -e``."""
+    if text.count(',') > _MAX_JSON_VALUES:
+        raise errors.TopologyError(
+            f'more values than the limit of {cpuset.MAX_CPUS} CPUs needs'
+        )
     # In some languages lscpu writes a decimal comma, even in JSON.
     text = re.sub(r'(?<=[0-9]),(?=[0-9])', '.', text)
     cpus = pasted.json_object(text).get('cpus')

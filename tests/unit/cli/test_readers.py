@@ -177,6 +177,7 @@ class TextTest(shell.Mixin, unittest.TestCase):
             samples.lscpu_p() + '16384,0,0,0,,0,0,0,0\n',
             samples.lscpu_p() + '\n' * 100_000,
             samples.lscpu_p() + '1,' * 1000,
+            '{"cpus": [' + '{},' * 600_000 + '{}]}',
             xml.replace('<cache>', '<cache>' + '<bank level="3"/>' * 20_000),
             xml.replace('<cache>', '<cache>' + '<a/>' * 600_000),
             samples.hwloc().replace('cpuset="', 'cpuset="0x1' + ',' * 600),
