@@ -27,7 +27,7 @@ _resizing = contextvars.ContextVar('resizing', default=False)
 
 def _check(flavor: Any, image: Any) -> None:
     try:
-        if our_keys.parse(convert.extra_specs(flavor)).needs_driver:
+        if our_keys.parse(convert.extra_specs(flavor)).uses_driver:
             convert.request_of(
                 flavor, objects.ImageMeta.from_dict(image or {})
             )

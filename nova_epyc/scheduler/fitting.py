@@ -19,6 +19,7 @@ from nova_epyc.core.topology import hostmap
 from nova_epyc.core.topology import model
 from nova_epyc.seams import affinity
 from nova_epyc.seams import convert
+from nova_epyc.seams import running
 
 LOG = logging.getLogger(__name__)
 
@@ -72,7 +73,9 @@ def request_of(spec_obj: Any) -> Request | None:
         return request
     request = None
     if convert.spec_of(flavor).needs_driver:
-        request = convert.request_of(flavor, image)
+        request = running.with_recorded_cpus(
+            convert.request_of(flavor, image), spec_obj
+        )
     spec_obj._epyc_request = flavor, image, request
     return request
 

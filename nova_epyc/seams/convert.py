@@ -8,6 +8,7 @@ from nova import objects
 from nova.virt import hardware
 
 from nova_epyc.core.allocation import state
+from nova_epyc.core.flavor import chosen_cells
 from nova_epyc.core.flavor import our_keys
 from nova_epyc.core.flavor.request import IMAGE_PROPERTIES
 from nova_epyc.core.flavor.request import Cell
@@ -52,7 +53,7 @@ def request_of(flavor: Any, image_meta: Any) -> Request:
     that can carry the pins, fences and page sizes of an earlier host.
     """
     image_meta = _image(image_meta)
-    wanted = hardware.numa_get_constraints(flavor, image_meta)
+    wanted = wanted_topology(flavor, image_meta)
     numa = Numa()
     if wanted:
         realtime = hardware.get_realtime_cpu_constraint(flavor, image_meta)
@@ -75,6 +76,8 @@ def request_of(flavor: Any, image_meta: Any) -> Request:
         for name in IMAGE_PROPERTIES
         if (value := field(image_meta.properties, name)) is not None
     }
+    for trait in field(image_meta.properties, 'traits_required') or ():
+        image[f'trait:{trait}'] = 'required'
     return make_request(
         flavor.vcpus, flavor.memory_mb, extra_specs(flavor), image, numa
     )
@@ -174,7 +177,18 @@ def _pool(pages: Any) -> state.Pool:
 
 def wanted_topology(flavor: Any, image_meta: Any) -> Any:
     """The ``InstanceNUMATopology`` that a guest asks of a host, or None."""
-    return hardware.numa_get_constraints(flavor, _image(image_meta))
+    return hardware.numa_get_constraints(
+        without_chosen_cells(flavor), _image(image_meta)
+    )
+
+
+def without_chosen_cells(flavor: Any) -> Any:
+    """Return an instance's flavor with the flavor's own ``hw:numa_nodes``."""
+    if chosen_cells.KEY not in (field(flavor, 'extra_specs') or {}):
+        return flavor
+    flavor = flavor.obj_clone()
+    flavor.extra_specs = chosen_cells.remove(flavor.extra_specs)
+    return flavor
 
 
 def instance_topology(
@@ -224,7 +238,7 @@ def assignment_of(topology: Any) -> Assignment:
 _ATTRIBUTES = {
     'flavor:Flavor': ('extra_specs', 'memory_mb', 'vcpus'),
     'image_meta:ImageMeta': ('properties',),
-    'image_meta:ImageMetaProps': IMAGE_PROPERTIES,
+    'image_meta:ImageMetaProps': ('traits_required',),
     'instance_numa:InstanceNUMACell': (
         'cpu_pinning',
         'cpu_thread_policy',

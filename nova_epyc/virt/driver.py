@@ -27,6 +27,7 @@ from nova_epyc.virt import guest_config
 from nova_epyc.virt import holdings
 from nova_epyc.virt import patches
 from nova_epyc.virt import power
+from nova_epyc.virt import starts
 from nova_epyc.virt import survey
 from nova_epyc.virt.homes import balancer
 from nova_epyc.virt.homes import repinning
@@ -58,11 +59,13 @@ class EpycDriver(driver.LibvirtDriver):
     def epyc_host_map(self) -> hostmap.HostMap:
         return self.epyc_allocator.host_map
 
-    def init_host(self, host: str) -> None:
+    def init_host(self, host: str, *args: Any, **kwargs: Any) -> None:
         self.cpu_api.holdings = lambda: holdings.of(
             host, self._host.get_hostname()
         )
-        super().init_host(host)
+        super().init_host(host, *args, **kwargs)
+        with base.failing_open('record the cells of guests'):
+            starts.record_cells_on_host(host)
         node, layout = self._host.get_hostname(), self.epyc_host_map.host
         dedicated = cpuset.of(hardware.get_cpu_dedicated_set() or ())
         # Nova's _get_vcpu_available asks libvirt, so it can fail.
@@ -85,10 +88,38 @@ class EpycDriver(driver.LibvirtDriver):
                 lambda: holdings.of_domains(host, node)
             )
 
-    def cleanup_host(self, host: str) -> None:
+    def cleanup_host(self, *args: Any, **kwargs: Any) -> None:
         if self.epyc_balancer:
             self.epyc_balancer.stop()
-        super().cleanup_host(host)
+        super().cleanup_host(*args, **kwargs)
+
+    def spawn(
+        self,
+        context: Any,
+        instance: Any,
+        image_meta: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        starts.apply_cross_cell_claim(context, instance)
+        image_meta = starts.bootable_image(instance, image_meta)
+        starts.record_image(instance, image_meta)
+        return super().spawn(context, instance, image_meta, *args, **kwargs)
+
+    def rescue(
+        self,
+        context: Any,
+        instance: Any,
+        network_info: Any,
+        image_meta: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        image_meta = starts.bootable_image(instance, image_meta)
+        with starts.keeping_record(instance):
+            return super().rescue(
+                context, instance, network_info, image_meta, *args, **kwargs
+            )
 
     def _create_guest(
         self, context: Any, xml: str, instance: Any, *args: Any, **kwargs: Any
@@ -133,10 +164,10 @@ class EpycDriver(driver.LibvirtDriver):
             context, instance, *args, **kwargs
         )
 
-    def _init_host_topology(self) -> None:
+    def _init_host_topology(self, *args: Any, **kwargs: Any) -> None:
         # Only now are all CPUs sure to be online. With cpu_power_management
         # the free ones vanish from the capabilities afterwards.
-        super()._init_host_topology()
+        super()._init_host_topology(*args, **kwargs)
         try:
             host_map, self._epyc_host_cpu = survey.survey(
                 self._host.get_connection(),
@@ -146,8 +177,12 @@ class EpycDriver(driver.LibvirtDriver):
             raise exception.InvalidConfiguration(f'[epyc] {error}') from None
         self.epyc_allocator = Allocator(host_map)
 
-    def get_available_resource(self, nodename: str) -> dict[str, Any]:
-        resources: dict[str, Any] = super().get_available_resource(nodename)
+    def get_available_resource(
+        self, *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        resources: dict[str, Any] = super().get_available_resource(
+            *args, **kwargs
+        )
         resources['stats'] = {
             **(resources.get('stats') or {}),
             hostmap.STATS_KEY: hostmap.encode(self.epyc_host_map),
@@ -155,11 +190,9 @@ class EpycDriver(driver.LibvirtDriver):
         return resources
 
     def update_provider_tree(
-        self, provider_tree: Any, nodename: str, allocations: Any = None
+        self, provider_tree: Any, nodename: str, *args: Any, **kwargs: Any
     ) -> None:
-        super().update_provider_tree(
-            provider_tree, nodename, allocations=allocations
-        )
+        super().update_provider_tree(provider_tree, nodename, *args, **kwargs)
         present = traits.of_host(self.epyc_host_map)
         provider_tree.add_traits(nodename, *present)
         provider_tree.remove_traits(nodename, *(traits.ALL - present))
@@ -175,7 +208,12 @@ class EpycDriver(driver.LibvirtDriver):
                 instance.save()
 
     def _compare_cpu(
-        self, guest_cpu: Any, host_cpu_str: Any, instance: Any
+        self,
+        guest_cpu: Any,
+        host_cpu_str: Any,
+        instance: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         # QEMU grants topoext on any AMD host but never reports it, so libvirt
         # would call every destination incompatible with a guest that requires
@@ -192,14 +230,21 @@ class EpycDriver(driver.LibvirtDriver):
                 for each in guest_cpu.features
                 if each.name != cpu_model.TOPOEXT
             ]
-        super()._compare_cpu(guest_cpu, host_cpu_str, instance)
+        super()._compare_cpu(
+            guest_cpu, host_cpu_str, instance, *args, **kwargs
+        )
 
     def _get_guest_numa_config(
-        self, instance_numa_topology: Any, flavor: Any, image_meta: Any
+        self,
+        instance_numa_topology: Any,
+        flavor: Any,
+        image_meta: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         # Live migration builds the destination's pins through this too.
         numa = super()._get_guest_numa_config(
-            instance_numa_topology, flavor, image_meta
+            instance_numa_topology, flavor, image_meta, *args, **kwargs
         )
         host = self.epyc_host_map.host
         if (
@@ -220,32 +265,26 @@ class EpycDriver(driver.LibvirtDriver):
         instance: Any,
         network_info: Any,
         image_meta: Any,
-        disk_info: Any,
-        rescue: Any = None,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        # A stable device rescue reads the guest's image from Glance again.
+        image_meta = starts.bootable_image(instance, image_meta)
         guest = super()._get_guest_config(
-            instance,
-            network_info,
-            image_meta,
-            disk_info,
-            rescue,
-            *args,
-            **kwargs,
+            instance, network_info, image_meta, *args, **kwargs
         )
         if not convert.spec_of(instance.flavor).is_ours:
             return guest
         try:
             encryption.check_expanded(instance.flavor.extra_specs)
-            # A rescue image must not reshape the guest.
-            request = convert.request_of(
-                instance.flavor, instance.image_meta if rescue else image_meta
-            )
+            starts.record_cells(instance)
+            # Not image_meta: a tenant can change a rescue image or a shelved
+            # snapshot after the claim.
+            request = convert.request_of(instance.flavor, instance.image_meta)
             if request.spec.sev and not guest.launch_security:
                 # Nova quietly leaves it out on a host that has no SEV.
                 raise errors.GuestError('needs hw:sev; this host has no SEV')
-            if request.spec.needs_driver and guest.cpu:
+            if request.spec.uses_driver and guest.cpu:
                 arch = self._check_emulation_arch(image_meta)
                 self._tune(guest, instance, request, x86=arch in _X86)
         except errors.GuestError as error:

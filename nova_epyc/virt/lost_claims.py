@@ -17,32 +17,19 @@ from nova_epyc.seams import usage
 Original = Callable[..., Any]
 
 
-def _claim_test(
-    original: Original, claim: Any, node: Any, limits: Any = None
-) -> None:
-    try:
-        original(claim, node, limits)
-    except exception.ComputeResourcesUnavailable as error:
-        with base.failing_open('tell why a claim failed'):
-            error.epyc_lost_race = _lost_race(claim, node, limits)
-        raise
+def note(claim: Any, node: Any, test: Callable[[Any], str | None]) -> None:
+    """Mark a refused build that would fit, were all the CPUs and pages free.
 
-
-def _lost_race(claim: Any, node: Any, limits: Any) -> bool:
-    """Whether the build would fit, were all the CPUs and pages free."""
-    if (
-        claim.migration
-        or not hasattr(claim.tracker.driver, 'epyc_allocator')
-        # Plain pinned guests lose too: Placement cannot see a fence.
-        or not convert.pins_cpus(claim.numa_topology)
-    ):
-        return False
+    :param test: Gives the reason why the guest does not fit a compute node.
+    """
+    # Plain pinned guests lose too: Placement cannot see a fence.
+    if claim.migration or not convert.pins_cpus(claim.numa_topology):
+        return
     topology = convert.host_topology(node)
     nodes = [each.emptied() for each in convert.node_states(topology)]
     idle = node.obj_clone()
     idle.numa_topology = usage.topology_with(topology, nodes)._to_json()
-    limit = (limits or {}).get('numa_topology')
-    return not (claim._test_numa_topology(idle, limit) or claim._test_pci())
+    claim.instance_ref.epyc_lost_race = not (test(idle) or claim._test_pci())
 
 
 def _build(
@@ -57,7 +44,7 @@ def _build(
         return original(manager, context, instance, *args, **kwargs)
     except exception.RescheduledException as error:
         if not (
-            getattr(error.__context__, 'epyc_lost_race', False)
+            vars(instance).pop('epyc_lost_race', False)
             and _deallocate(manager, context, instance)
         ):
             raise
@@ -81,11 +68,6 @@ def _deallocate(manager: Any, context: Any, instance: Any) -> bool:
 SEAM = base.Seam(
     'lost claims',
     (
-        base.Point(
-            'nova.compute.claims:Claim._claim_test',
-            'self compute_node limits',
-            _claim_test,
-        ),
         base.Point(
             'nova.compute.manager:ComputeManager._build_and_run_instance',
             'self context instance',

@@ -22,21 +22,49 @@ from nova_epyc.seams import base
 from nova_epyc.seams import convert
 from nova_epyc.seams import encryption
 from nova_epyc.seams import running
+from nova_epyc.virt import lost_claims
 
 
 def _test_numa_topology(
-    original: Callable[..., str | None], claim: Any, node: Any, limit: Any
+    original: Callable[..., str | None],
+    claim: Any,
+    compute_node: Any,
+    limit: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> str | None:
     """Set ``claimed_numa_topology``, or return why the guest does not fit."""
-    allocator = getattr(claim.tracker.driver, 'epyc_allocator', None)
-    if not isinstance(allocator, Allocator):
-        return original(claim, node, limit)
+
+    def test(node: Any) -> str | None:
+        return _test(
+            claim,
+            node,
+            limit,
+            lambda: original(claim, node, limit, *args, **kwargs),
+        )
+
+    if not hasattr(claim.tracker.driver, 'epyc_allocator'):
+        return original(claim, compute_node, limit, *args, **kwargs)
+    if reason := test(compute_node):
+        with base.failing_open('tell why a claim failed'):
+            lost_claims.note(claim, compute_node, test)
+    return reason
+
+
+def _test(
+    claim: Any, node: Any, limit: Any, nova_test: Callable[[], str | None]
+) -> str | None:
+    allocator: Allocator = claim.tracker.driver.epyc_allocator
     guest = claim if isinstance(claim, claims.MoveClaim) else claim.instance
     request = None
     try:
         encryption.check_expanded(convert.extra_specs(guest.flavor))
         if convert.spec_of(guest.flavor).needs_driver:
-            request = convert.request_of(guest.flavor, guest.image_meta)
+            request = running.with_owned_cpus(
+                convert.request_of(guest.flavor, guest.image_meta),
+                guest.flavor,
+                claim.instance,
+            )
     except errors.FlavorError as error:
         return str(error)
     if request and (refusal := allocator.check(request)):
@@ -51,7 +79,7 @@ def _test_numa_topology(
         )
         return None
 
-    reason = original(claim, node, limit)
+    reason = nova_test()
     if allocator.host_map.pack_unmarked and not reason:
         with base.failing_open('repack the guest'):
             _repack(allocator, node, claim.claimed_numa_topology)

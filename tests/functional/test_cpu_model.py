@@ -298,14 +298,15 @@ class LargeGuestTest(shell.Mixin, base.TestCase):
         flavor = self.flavor(240, specs)
         q35 = self.image(hw_machine_type='q35')
 
-        self.refused(flavor)
-        self.assertIn(
-            'needs hw_machine_type=q35 because its APIC ids reach 441',
-            self.log,
-        )
         virtio = self.flavor(240, specs | {'hw:viommu_model': 'virtio'})
-        self.flags(max_attempts=1, group='scheduler')
-        self.assertIn('hw:viommu_model=intel', self.refused(virtio, q35))
+        for server_flavor, image, why in (
+            (flavor, None, 'machine_type=q35 because its APIC ids reach 441'),
+            (virtio, q35, 'hw:viommu_model=intel'),
+        ):
+            server = self.active(server_flavor, image)
+            self.assertEqual((2, 60, 1, 2), self.domain(server).shape)
+            self.assertRegex(self.log, f'plainer CPU topology.*{why}')
+            self.delete(server)
 
         server = self.active(flavor, q35)
         domain = self.domain(server)
@@ -327,13 +328,11 @@ class LargeGuestTest(shell.Mixin, base.TestCase):
         uefi = self.image(hw_machine_type='q35', hw_firmware_type='uefi')
         specs = base.l3('ccx', numa_nodes=2, l3_domains=24, sev='true')
         why = "cannot read an IOMMU's tables in encrypted memory"
-        self.refused(self.flavor(240, specs), uefi)
+        wide = specs | {'hw:l3_domains': 16}
+        self.refused(self.flavor(256, wide), uefi)
         self.assertRegex(self.log, f'No host has room.*{why}')
-        novas = {**specs, 'hw:mem_encryption': 'true'}
-        del novas['hw:sev']
-        self.assertIn(why, self.refused(self.flavor(240, novas), uefi))
-        flat = self.flavor(240, specs | {'hw:l3_topology': 'flat'})
-        domain = self.domain(self.active(flat, uefi))
+        domain = self.domain(self.active(self.flavor(240, specs), uefi))
+        self.assertEqual((2, 60, 1, 2), domain.shape)
         self.assertTrue(domain.has('launchSecurity'))
         self.assertFalse(domain.has('devices/iommu'))
 

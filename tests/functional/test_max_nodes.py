@@ -3,6 +3,7 @@
 
 import fixtures
 
+from nova_epyc.testing import machine
 from tests.functional import base
 from tests.functional import test_cli
 
@@ -79,7 +80,7 @@ class MaxNodesTest(test_cli.TestCase):
         )
         self.assert_promises()
 
-    def test_an_image_may_not_fix_the_cells(self):
+    def test_an_image_does_not_fix_the_cells(self):
         image = self.image(
             **{
                 'hw_numa_nodes': '2',
@@ -90,5 +91,24 @@ class MaxNodesTest(test_cli.TestCase):
             }
         )
         flavor = self.flavor(4, SPECS, 2 * base.GIB)
-        said = self.rejected(400, self.create, flavor, image)
-        self.assertIn('hw:numa_max_nodes contradicts hw_numa_cpus', said)
+        self.assert_cells(self.active(flavor, image), 'small', [4])
+
+    def test_a_stock_host_counts_the_chosen_cells(self):
+        flavor = self.flavor(32, SPECS, 4 * base.GIB)
+        server = self.active(flavor)
+        stock = base.milan().but(driver=machine.STOCK_DRIVER)
+        self.add_host('stock', stock)
+        self.restart_host('small', driver=machine.STOCK_DRIVER)
+        # Before 2.68 an administrator may skip the scheduler.
+        self.api.microversion = '2.67'
+        body = {'host': 'stock', 'block_migration': 'auto', 'force': True}
+        status = self.move(server, 'os-migrateLive', body)[1]
+        self.assertEqual('completed', status)
+        self.audit_hosts()
+        self.assertEqual(2, len(self.instance(server).numa_topology.cells))
+        self.assertEqual(
+            [2 * base.GIB] * 2,
+            [cell.memory_usage for cell in self.host_topology('stock').cells],
+        )
+        stored = self.api.get_flavor(flavor)['extra_specs']
+        self.assertNotIn('hw:numa_nodes', stored)

@@ -91,17 +91,12 @@ class ContradictionTest(base.TestCase):
                 self.assertIn(word, text)
         self.assertEqual([], self.api.get_servers())
 
-    def test_the_image_may_pin_and_may_contradict(self):
+    def test_the_image_may_pin_and_a_resize_may_contradict(self):
         self.add_host('rome', base.rome())
         flavor = self.flavor(4, {'hw:l3_pinning': 'true'})
         server = self.active(flavor, self.image(hw_cpu_policy='dedicated'))
         self.assertEqual(8, len(self.owned(server)))
 
-        odd = self.image(hw_cpu_policy='dedicated', hw_cpu_cores='3')
-        self.assertIn(
-            'hw_cpu_cores=3',
-            self.rejected(400, self.act, server, 'rebuild', {'imageRef': odd}),
-        )
         body = {'flavorRef': self.flavor(4, base.l3('ccx', l3_domains=3))}
         self.assertIn(
             'hw:l3_domains=3',

@@ -247,16 +247,6 @@ class AddressingTest(unittest.TestCase):
             self.assertEqual(highest, addressing.highest_apic_id(shown))
             self.assertEqual(needs, addressing.needs_x2apic(shown))
 
-    def test_no_smaller_guest_needs_x2apic(self):
-        most = addressing.FEWEST_X2APIC_VCPUS - 1
-        shapes = [
-            Shape(most // (dies * cores * threads), dies, cores, threads)
-            for threads in (1, 2, 4)
-            for cores in range(1, most // threads + 1)
-            for dies in range(1, most // threads // cores + 1)
-        ]
-        self.assertEqual([], list(filter(addressing.needs_x2apic, shapes)))
-
     def test_address_bits(self):
         for gib, machine_type, bits in (
             (977, 'pc-q35-8.2', 40),

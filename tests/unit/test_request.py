@@ -134,6 +134,11 @@ PLACEMENT_KEYS = [
 IMAGE_KEYS = {
     'hw_cpu_policy': ['dedicated', 'mixed', 'shared'],
     'hw_cpu_thread_policy': ['prefer', 'require', 'isolate'],
+    'hw_cpu_realtime_mask': ['^0-1', '3'],
+    'hw_cpu_sockets': ['2', '5'],
+    'hw_mem_page_size': ['small', '2MB'],
+    'hw_numa_nodes': ['1', '2', '3'],
+    'trait:HW_CPU_HYPERTHREADING': ['required'],
 }
 
 
@@ -147,7 +152,7 @@ class SameAsNovaTest(unittest.TestCase):
         try:
             expected = convert.request_of(
                 nova_flavor,
-                objects.ImageMeta.from_dict({'properties': image or {}}),
+                objects.ImageMeta.from_dict({'properties': dict(image or {})}),
             )
         except (exception.NovaException, errors.FlavorError):
             with self.assertRaises(errors.FlavorError):
@@ -194,3 +199,18 @@ class SameAsNovaTest(unittest.TestCase):
     @hypothesis.given(strategies.flavors())
     def test_explicit_cells(self, wanted):
         self.check(wanted.vcpus, wanted.memory_mib, wanted.specs)
+
+    def test_an_images_own_cells(self):
+        image = {
+            'hw_numa_nodes': '2',
+            'hw_numa_cpus.0': '0',
+            'hw_numa_cpus.1': '1-3',
+            'hw_numa_mem.0': '1024',
+            'hw_numa_mem.1': '3072',
+        }
+        for text, change in itertools.product(
+            ['', 'l3_pinning=ccx', 'numa_nodes=2', 'numa_cpus.0=0-3'],
+            [{}, {'hw_numa_nodes': '1'}, {'hw_numa_cpus.1': '2-3'}],
+        ):
+            extra_specs = specs(f'cpu_policy=dedicated {text}')
+            self.check(4, 4096, extra_specs, image | change)

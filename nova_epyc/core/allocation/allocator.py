@@ -32,6 +32,7 @@ import functools
 from nova_epyc import errors
 from nova_epyc.core.allocation import cells
 from nova_epyc.core.allocation import costs
+from nova_epyc.core.allocation import image_cells
 from nova_epyc.core.allocation import pins
 from nova_epyc.core.allocation import planning
 from nova_epyc.core.allocation import scoring
@@ -50,7 +51,7 @@ from nova_epyc.core.topology import hostmap
 
 _ANY_NODES = cells.Affinity()
 #: Refusals that another choice of nodes might avoid.
-_DEPENDS_ON_NODES = (Code.MAX_FENCED, Code.RUNNING_SHAPE, Code.MACHINE_TYPE)
+_DEPENDS_ON_NODES = (Code.MAX_FENCED, Code.RUNNING_SHAPE)
 _BLANK = hostmap.HostMap(host=None)
 _NO_MAP = Refusal(
     Code.NO_MAP,
@@ -126,6 +127,20 @@ class Allocator:
         affinity: cells.Affinity | None = None,
     ) -> Assignment | Refusal:
         """Place a guest that has ``hw:l3_pinning``, or say why not."""
+        if request.flavor_numa is None:
+            return self._fit_fewest_cells(nodes, request, affinity)
+        return image_cells.fit(
+            request,
+            lambda each: self._fit_fewest_cells(nodes, each, affinity),
+            self._plan,
+        )
+
+    def _fit_fewest_cells(
+        self,
+        nodes: Sequence[NodeState],
+        request: Request,
+        affinity: cells.Affinity | None,
+    ) -> Assignment | Refusal:
         refusals: list[Refusal] = []
         for split in request.splits:
             if refusals and len(split.cells) > len(nodes):
@@ -153,8 +168,6 @@ class Allocator:
                 f'{len(nodes)}',
             )
         answer = self._best_attempt(plan, nodes, affinity)
-        if isinstance(answer, Assignment):
-            answer = self._check_apic_ids(request, answer) or answer
         wishes = affinity.spare or affinity.preferred
         if (
             wishes
@@ -175,15 +188,17 @@ class Allocator:
         affinity: cells.Affinity | None = None,
     ) -> scoring.Score:
         """Score an answer of ``fit``, to compare it with other hosts'."""
-        plan = self._plan(request.with_cells(len(assignment.cells)))
+        plan = self._plan(request.with_cells(assignment.cells))
         assert isinstance(plan, Plan)
         return scoring.score(plan, self.units_of, nodes, assignment, affinity)
 
     def _make_plan(self, request: Request) -> Plan | Refusal:
         if not request.spec.pins_l3:
             raise ValueError('the request has no hw:l3_pinning')
-        return self.check(request) or planning.make(
-            self.host_map, self.selectors, request
+        return (
+            self.check(request)
+            or self._check_apic_ids(request)
+            or planning.make(self.host_map, self.selectors, request)
         )
 
     def _best_attempt(
@@ -227,18 +242,16 @@ class Allocator:
         chosen = cells.choose(problem, table.affinity)
         return [table.nodes[position] for position in chosen or ()]
 
-    def _check_apic_ids(
-        self, request: Request, assignment: Assignment
-    ) -> Refusal | None:
-        if request.vcpus < addressing.FEWEST_X2APIC_VCPUS or request.running:
+    def _check_apic_ids(self, request: Request) -> Refusal | None:
+        """Refuse a new guest that cannot boot even with no gap in its ids."""
+        if request.running or request.owned_now:
             return None
         machine_type = request.machine_type or self.host_map.machine_type
-        shown = shapes.of_pins(self.host_map, request, assignment)
-        if reason := addressing.machine_type_fault(shown, machine_type):
-            return Refusal(Code.MACHINE_TYPE, reason)
-        if request.spec.sev and (reason := addressing.encryption_fault(shown)):
-            return Refusal(Code.MACHINE_TYPE, reason)
-        return None
+        compact = shapes.Shape(request.vcpus, 1, 1, 1)
+        reason = addressing.machine_type_fault(compact, machine_type)
+        if request.encrypted:
+            reason = reason or addressing.encryption_fault(compact)
+        return Refusal(Code.MACHINE_TYPE, reason) if reason else None
 
 
 class Allocators:

@@ -47,6 +47,7 @@ def of(
         wanted['required' if thread_policy == 'require' else 'forbidden'].add(
             SMT
         )
+    wanted['required'].update(stated(image)[1]['required'])
     if trait := traits.required_by(spec):
         wanted['required'].add(trait)
     encryption = None
@@ -91,5 +92,9 @@ def _encryption_model(
         return spec.sev.nova_model
     said = extra_specs.get('hw:mem_encryption'), image.get('hw_mem_encryption')
     if any(str(each).strip().lower() in vocabulary.TRUE for each in said):
-        return extra_specs.get('hw:mem_encryption_model') or 'amd-sev'
+        return (
+            extra_specs.get('hw:mem_encryption_model')
+            or image.get('hw_mem_encryption_model')
+            or 'amd-sev'
+        )
     return None

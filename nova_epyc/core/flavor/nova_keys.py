@@ -18,11 +18,23 @@ from nova_epyc.core.flavor.request import Numa
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.flavor.request import equal_cells
 from nova_epyc.core.flavor.request import make_request
+from nova_epyc.core.flavor.request import vcpu_mask
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology.cpuset import Mask
 
-#: The image properties that ``parse`` reads.
-IMAGE_KEYS = (*IMAGE_PROPERTIES, 'hw_cpu_policy', 'hw_cpu_thread_policy')
+#: The image properties that ``parse`` reads. ``N`` is the number of a cell.
+IMAGE_KEYS = (
+    *IMAGE_PROPERTIES,
+    'hw_cpu_policy',
+    'hw_cpu_thread_policy',
+    'hw_mem_page_size',
+    'hw_numa_nodes',
+    'hw_numa_cpus.N',
+    'hw_numa_mem.N',
+    'trait:NAME',
+)
+#: How the names start that have a number or a trait in them.
+IMAGE_KEY_PREFIXES = ('hw_numa_cpus.', 'hw_numa_mem.', 'trait:')
 _POLICIES = 'dedicated', 'mixed', 'shared'
 _THREAD_POLICIES = 'prefer', 'isolate', 'require'
 #: The flavor's policy, and an image's that would pin more than it allows.
@@ -34,6 +46,10 @@ _IMAGE_MAY_NOT = (
 _KIB_PER = {'k': 1, 'm': 1024, 'g': 1024**2}
 
 
+def reads_image_key(name: str) -> bool:
+    return name in IMAGE_KEYS or name.startswith(IMAGE_KEY_PREFIXES)
+
+
 def parse(
     vcpus: int,
     memory_mib: int,
@@ -43,8 +59,7 @@ def parse(
 ) -> Request:
     """Make a request.
 
-    :param image: Image properties. Of those that shape a NUMA topology only
-        ``hw_cpu_policy`` and ``hw_cpu_thread_policy`` are read.
+    :param image: Image properties; see ``IMAGE_KEYS``.
     :raises FlavorError: if a key is unreadable or contradicts another.
     """
     if not 0 < vcpus <= cpuset.MAX_CPUS or memory_mib <= 0:
@@ -52,9 +67,12 @@ def parse(
             f'a flavor needs some memory and 1 to {cpuset.MAX_CPUS} vCPUs'
         )
     image = image or {}
-    numa = _numa(
-        vcpus, memory_mib, {**extra_specs, **_policies(extra_specs, image)}
-    )
+    specs = {
+        **extra_specs,
+        **_policies(extra_specs, image),
+        **_image_overrides(extra_specs, image),
+    }
+    numa = _numa(vcpus, memory_mib, specs)
     return make_request(vcpus, memory_mib, extra_specs, image, numa, disk_gib)
 
 
@@ -92,19 +110,32 @@ def _choice(specs: Mapping[str, str], name: str, *values: str) -> str | None:
     return value
 
 
-def _vcpu_mask(specs: Mapping[str, str], name: str, everything: Mask) -> Mask:
-    text = specs[name].strip()
-    if text.startswith('^'):
-        text = f'{cpuset.to_text(everything)},{text}'
-    try:
-        mask = cpuset.parse(text)
-    except errors.TopologyError as error:
-        raise errors.FlavorError(f'{name}: {error}') from None
-    if not mask or mask & ~everything:
-        raise errors.FlavorError(
-            f'{name} must name some of vCPUs {cpuset.to_text(everything)}'
+def _image_overrides(
+    specs: Mapping[str, str], image: Mapping[str, str]
+) -> dict[str, str]:
+    """Spell an image's NUMA, page and realtime properties as extra specs."""
+    found = {
+        name.replace('hw_', 'hw:', 1): value
+        for name, value in image.items()
+        if value
+        and name.startswith(
+            ('hw_numa_', 'hw_mem_page_size', 'hw_cpu_realtime_mask')
         )
-    return mask
+    }
+    for name in 'hw:numa_nodes', 'hw:numa_cpus.0', 'hw:numa_mem.0':
+        if name in found and specs.get(name):
+            raise errors.FlavorError(
+                f'{name} forbids {name.replace(":", "_")} on the image'
+            )
+    name = 'hw:mem_page_size'
+    if name in found and specs.get(name) not in ('large', 'any'):
+        raise errors.FlavorError(
+            f'hw_mem_page_size on the image needs {name}=large or any'
+        )
+    trait = f'trait:{needs.SMT}'
+    if image.get(trait) == 'required' and trait not in specs:
+        found[trait] = 'required'
+    return found
 
 
 def _page_size(specs: Mapping[str, str]) -> int | None:
@@ -157,7 +188,7 @@ def _numa(vcpus: int, memory_mib: int, specs: Mapping[str, str]) -> Numa:
     if vocabulary.boolean('hw:cpu_realtime').get(specs):
         realtime = everything
         if specs.get('hw:cpu_realtime_mask'):
-            realtime = _vcpu_mask(specs, 'hw:cpu_realtime_mask', everything)
+            realtime = vcpu_mask(specs, 'hw:cpu_realtime_mask', everything)
         if realtime == everything and not emulator:
             raise errors.FlavorError(
                 'hw:cpu_realtime needs hw:cpu_realtime_mask to leave a vCPU '
@@ -167,7 +198,7 @@ def _numa(vcpus: int, memory_mib: int, specs: Mapping[str, str]) -> Numa:
     policy = _cpu_policy(vcpus + (emulator == 'isolate'), specs)
     pinned = everything if policy == 'dedicated' else 0
     if specs.get('hw:cpu_dedicated_mask'):
-        pinned = _vcpu_mask(specs, 'hw:cpu_dedicated_mask', everything)
+        pinned = vcpu_mask(specs, 'hw:cpu_dedicated_mask', everything)
         if policy != 'mixed' or realtime or pinned == everything:
             raise errors.FlavorError(
                 'hw:cpu_dedicated_mask must leave a vCPU out, and needs '
@@ -209,6 +240,9 @@ def _split(
                 f'vCPUs and {memory_mib} MiB'
             )
         return equal_cells(vcpus, memory_mib, count)
+    for name in f'hw:numa_cpus.{count}', f'hw:numa_mem.{count}':
+        if name in specs:
+            raise errors.FlavorError(f'hw:numa_nodes={count} has no {name}')
     everything = (1 << vcpus) - 1
     cells = []
     for index in range(count):
@@ -219,7 +253,7 @@ def _split(
                 f'hw:numa_nodes={count} needs both {name} and '
                 f'hw:numa_mem.{index}'
             )
-        cells.append((_vcpu_mask(specs, name, everything), memory))
+        cells.append((vcpu_mask(specs, name, everything), memory))
     masks, sizes = zip(*cells, strict=True)
     if sum(masks) != everything or cpuset.union(masks) != everything:
         raise errors.FlavorError('hw:numa_cpus.N must name every vCPU once')

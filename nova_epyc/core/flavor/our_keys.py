@@ -6,6 +6,7 @@ import dataclasses
 import functools
 
 from nova_epyc import errors
+from nova_epyc.core.flavor import chosen_cells
 from nova_epyc.core.flavor import spelling
 from nova_epyc.core.flavor import vocabulary
 from nova_epyc.core.flavor.vocabulary import L3Topology
@@ -99,7 +100,7 @@ def usable(extra_specs: Mapping[str, str]) -> Mapping[str, str]:
         return extra_specs
     kept = {
         name: value
-        for name, value in extra_specs.items()
+        for name, value in chosen_cells.remove(extra_specs).items()
         if not spelling.is_bad_value(name, value)
     }
     idle = _without_effect(kept)

@@ -1,12 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 """All that the allocator and the guest code know of a guest."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 import dataclasses
 import enum
 import functools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from nova_epyc import errors
 from nova_epyc.core.flavor import needs
@@ -26,9 +26,11 @@ IMAGE_PROPERTIES = (
     'hw_cpu_max_sockets',
     'hw_cpu_max_cores',
     'hw_cpu_max_threads',
+    'hw_cpu_realtime_mask',
     'hw_locked_memory',
     'hw_machine_type',
     'hw_mem_encryption',
+    'hw_mem_encryption_model',
 )
 
 _UNBOUNDED = 65536
@@ -52,6 +54,16 @@ class Cell(NamedTuple):
     page_size: int | None = None
 
 
+class RecordedCell(Protocol):
+    """A guest NUMA cell as Nova has recorded it."""
+
+    @property
+    def vcpus(self) -> Mask: ...
+
+    @property
+    def memory_mib(self) -> int: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class Numa:
     """What Nova's own NUMA and pinning keys come to."""
@@ -64,6 +76,26 @@ class Numa:
     @property
     def pinned_vcpus(self) -> int:
         return sum(cell.pinned.bit_count() for cell in self.cells)
+
+    @property
+    def pinned(self) -> Mask:
+        return cpuset.union(cell.pinned for cell in self.cells)
+
+    @property
+    def sizes(self) -> list[tuple[Mask, int]]:
+        """The vCPUs and the memory of each cell."""
+        return [(cell.vcpus, cell.memory_mib) for cell in self.cells]
+
+    def divided(
+        self, sizes: Sequence[tuple[Mask, int]], pinned: Mask | None = None
+    ) -> 'Numa':
+        """Return a copy with cells of these vCPUs and this memory."""
+        pinned = self.pinned if pinned is None else pinned
+        cells = tuple(
+            Cell(vcpus, vcpus & pinned, memory, self.cells[0].page_size)
+            for vcpus, memory in sizes
+        )
+        return dataclasses.replace(self, cells=cells)
 
 
 class Hints(NamedTuple):
@@ -86,10 +118,21 @@ class Hints(NamedTuple):
             self.sockets in (0, sockets)
             and self.cores in (0, cores)
             and self.threads in (0, threads)
-            and sockets <= self.max_sockets
+            and self.within_limits(sockets, cores, threads)
+        )
+
+    def within_limits(self, sockets: int, cores: int, threads: int) -> bool:
+        return (
+            sockets <= self.max_sockets
             and cores <= self.max_cores
             and threads <= self.max_threads
         )
+
+    def rate(self, sockets: int, cores: int, threads: int) -> tuple[int, int]:
+        """Rate a shape as Nova does: the limits, then the wishes it meets."""
+        shape = sockets, cores, threads
+        met = sum(a == b for a, b in zip(shape, self[:3], strict=True))
+        return self.within_limits(*shape), met
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +152,15 @@ class Request:
     memory_mib: int
     numa: Numa
     needs: Needs
+    #: The flavor's CPU topology keys. A host must be able to follow them.
     hints: Hints = dataclasses.field(default_factory=Hints)
+    #: The image's CPU topology keys over the flavor's, if the image has any.
+    #: They choose among the true shapes, and never change the pins.
+    image_hints: Hints | None = None
+    #: What the flavor alone gives, if the image changed ``numa``.
+    flavor_numa: Numa | None = None
+    #: How many CPUs the guest owns already, if it moves with the same flavor.
+    owned_now: int = 0
     one_vcpu_per_core: bool = False
     #: The image's, where it names one.
     machine_type: str | None = None
@@ -184,12 +235,21 @@ class Request:
         more = (self._split(n) for n in range(len(self.cells) + 1, most + 1))
         return self, *filter(None, more)
 
-    def with_cells(self, count: int) -> 'Request':
-        """It as a host has divided it. Nova's records alone have the count."""
-        for split in self.splits:
-            if len(split.cells) == count:
-                return split
-        return self
+    def with_cells(self, cells: Sequence[RecordedCell]) -> 'Request':
+        """Return the request of a guest that a host has given these cells."""
+        sizes = [(cell.vcpus, cell.memory_mib) for cell in cells]
+        if not (sizes and self.cells) or sizes == self.numa.sizes:
+            return self
+        return self.with_numa(self.numa.divided(sizes))
+
+    def with_numa(self, numa: Numa) -> 'Request':
+        return dataclasses.replace(self, numa=numa, flavor_numa=None)
+
+    def with_flavor_cells(self) -> 'Request':
+        """Return the request without the cells that the image asks for."""
+        own = self.flavor_numa or self.numa
+        # Placement has counted the vCPUs that the image pins, so those stay.
+        return self.with_numa(own.divided(own.sizes, self.numa.pinned))
 
     def _split(self, count: int) -> 'Request | None':
         page_size = self.cells[0].page_size
@@ -200,15 +260,8 @@ class Request:
             or self.memory_mib * 1024 % whole_kib
         ):
             return None
-        pinned = cpuset.union(cell.pinned for cell in self.cells)
-        cells = tuple(
-            Cell(vcpus, vcpus & pinned, memory, page_size)
-            for vcpus, memory in equal_cells(
-                self.vcpus, self.memory_mib, count
-            )
-        )
-        numa = dataclasses.replace(self.numa, cells=cells)
-        split = dataclasses.replace(self, numa=numa)
+        sizes = equal_cells(self.vcpus, self.memory_mib, count)
+        split = self.with_numa(self.numa.divided(sizes))
         return split if _shares_divide(split) and _has_shape(split) else None
 
     def vcpus_per_core(self, host_threads: int) -> int:
@@ -221,7 +274,7 @@ class Request:
             for cell, size in zip(self.cells, pages, strict=True)
         )
         numa = dataclasses.replace(self.numa, cells=cells)
-        return dataclasses.replace(self, numa=numa, running=running)
+        return dataclasses.replace(self.with_numa(numa), running=running)
 
 
 def equal_cells(
@@ -281,23 +334,80 @@ def make_request(
                 'hw:numa_distances needs a guest with a NUMA topology: set '
                 'hw:numa_nodes, hw:mem_page_size or hw:cpu_policy=dedicated'
             )
-        if spec.affinity:
-            hints, _ = read_hints(extra_specs, image)
-            return dataclasses.replace(request, hints=hints)
-        return request
+        if not spec.affinity:
+            return request
 
-    hints, said = read_hints(extra_specs, image)
+    hints, said = read_hints(extra_specs, {})
+    with_image, _ = read_hints(extra_specs, image)
     request = dataclasses.replace(
         request,
         hints=hints,
-        # Not the image's: a tenant could double a flavor's footprint.
-        one_vcpu_per_core=_number('hw:cpu_threads', extra_specs) == 1
-        and spec.level is not Level.THREAD,
+        image_hints=None if with_image == hints else with_image,
     )
-    _check_cells(request)
-    _check_shape(request, said)
-    _check_max_nodes(request)
+    if not spec.pins_l3:
+        return request
+
+    request = dataclasses.replace(
+        request,
+        one_vcpu_per_core=hints.threads == 1
+        and spec.level is not Level.THREAD,
+        flavor_numa=_flavor_numa(request, extra_specs, image),
+    )
+    try:
+        _check_layout(request, said)
+    except errors.FlavorError:
+        if not request.flavor_numa:
+            raise
+        # Stock Nova boots such an image, so it gets the flavor's cells.
+        request = dataclasses.replace(
+            request.with_flavor_cells(), flavor_numa=request.flavor_numa
+        )
+        _check_layout(request, said)
     return request
+
+
+def vcpu_mask(specs: Mapping[str, str], name: str, everything: Mask) -> Mask:
+    """Read a key that names some vCPUs, such as ``^0-1``.
+
+    :raises FlavorError: if it names none, or one outside ``everything``.
+    """
+    text = specs[name].strip()
+    if text.startswith('^'):
+        text = f'{cpuset.to_text(everything)},{text}'
+    try:
+        mask = cpuset.parse(text)
+    except errors.TopologyError as error:
+        raise errors.FlavorError(f'{name}: {error}') from None
+    if not mask or mask & ~everything:
+        raise errors.FlavorError(
+            f'{name} must name some of vCPUs {cpuset.to_text(everything)}'
+        )
+    return mask
+
+
+def _flavor_numa(
+    request: Request, extra_specs: Mapping[str, str], image: Mapping[str, str]
+) -> Numa | None:
+    """Return the flavor's own NUMA topology, or None if the image keeps it."""
+    numa, everything = request.numa, (1 << request.vcpus) - 1
+    if not numa.cells:
+        return None
+    sizes, pinned, realtime = numa.sizes, numa.pinned, numa.realtime
+    count = _number('hw:numa_nodes', extra_specs) or 1
+    if not (
+        'hw:numa_cpus.0' in extra_specs
+        or request.vcpus % count
+        or request.memory_mib % count
+    ):
+        sizes = equal_cells(request.vcpus, request.memory_mib, count)
+    if realtime and image.get('hw_cpu_realtime_mask'):
+        realtime, name = everything, 'hw:cpu_realtime_mask'
+        if extra_specs.get(name):
+            realtime = vcpu_mask(extra_specs, name, everything)
+        if request.mixed:
+            pinned = realtime
+    own = dataclasses.replace(numa.divided(sizes, pinned), realtime=realtime)
+    return None if own == numa else own
 
 
 def _with_memory(
@@ -310,16 +420,17 @@ def _with_memory(
         return spec
     if spec.static_memory and not any(cell.page_size for cell in numa.cells):
         raise errors.FlavorError('hw:static_memory needs hw:mem_page_size')
-    for name, source in (
-        ('hw:locked_memory', extra_specs),
-        ('hw_locked_memory', image),
+    name = 'hw:locked_memory'
+    unlocked = vocabulary.boolean(name).get(extra_specs) is False
+    if spec.static_memory:
+        if unlocked:
+            raise errors.FlavorError(
+                f'hw:static_memory contradicts {name}={extra_specs[name]}'
+            )
+    elif (
+        unlocked or vocabulary.boolean('hw_locked_memory').get(image) is False
     ):
-        if vocabulary.boolean(name).get(source) is False:
-            if spec.static_memory:
-                raise errors.FlavorError(
-                    f'hw:static_memory contradicts {name}={source[name]}'
-                )
-            return dataclasses.replace(spec, static_memory=False)
+        return dataclasses.replace(spec, static_memory=False)
     return spec
 
 
@@ -346,6 +457,12 @@ def read_hints(
         Hints(**{field: value for field, (_, value) in found.items()}),
         [f'{name}={value}' for name, value in found.values()],
     )
+
+
+def _check_layout(request: Request, hint_keys: list[str]) -> None:
+    _check_cells(request)
+    _check_shape(request, list(hint_keys))
+    _check_max_nodes(request)
 
 
 def _check_cells(request: Request) -> None:
@@ -388,8 +505,8 @@ def _check_max_nodes(request: Request) -> None:
         raise errors.FlavorError(
             f'hw:numa_max_nodes={most} contradicts hw_numa_nodes={count}'
         )
-    cells = [(cell.vcpus, cell.memory_mib) for cell in request.cells]
-    if most and cells != equal_cells(request.vcpus, request.memory_mib, count):
+    equal = equal_cells(request.vcpus, request.memory_mib, count)
+    if most and request.numa.sizes != equal:
         raise errors.FlavorError(
             'hw:numa_max_nodes contradicts hw_numa_cpus.N and hw_numa_mem.N'
         )

@@ -3,9 +3,6 @@
 
 from nova_epyc.core.guest import shapes
 
-#: No smaller guest needs x2APIC: rounding its cores and dies up to powers of
-#: two makes its highest APIC id less than four times its vCPUs.
-FEWEST_X2APIC_VCPUS = 64
 #: The address bits that QEMU gives a named CPU model.
 DEFAULT_ADDRESS_BITS = 40
 #: The address bits that every EPYC generation has. Genoa and later have 52.
@@ -37,6 +34,11 @@ def highest_apic_id(shape: shapes.Shape) -> int:
 def needs_x2apic(shape: shapes.Shape) -> bool:
     """Return whether a shape has APIC ids that xAPIC's 8 bits miss."""
     return highest_apic_id(shape) >= _BROADCAST_ID
+
+
+def needs_q35(vcpus: int) -> bool:
+    """Tell whether so many vCPUs need x2APIC, whatever their shape."""
+    return vcpus > _BROADCAST_ID
 
 
 def machine_type_fault(shape: shapes.Shape, machine_type: str) -> str | None:

@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """What a live migration asks of its destination."""
 
+import math
+
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.flavor.request import Running
 from nova_epyc.core.guest import distances
@@ -22,13 +24,29 @@ def live_request(
     """
     if not request.spec.pins_l3:
         return request
-    request = request.with_cells(len(assignment.cells))
+    request = request.with_cells(assignment.cells)
     if shown is None:
         shape = shapes.of_pins(source, request, assignment)
         shown = shape.cores, shape.threads
+    elif _has_image_dies(source, request, assignment, math.prod(shown)):
+        shown = 1, shown[1]
     table = None
     if source.host and request.spec.distances and len(assignment.cells) > 1:
         table = distances.table(source.host, assignment.nodes)
     return request.live(
         Running(*shown, table), [cell.page_size for cell in assignment.cells]
     )
+
+
+def _has_image_dies(
+    source: hostmap.HostMap, request: Request, assignment: Assignment, die: int
+) -> bool:
+    """Tell whether a guest's dies are its image's sockets, and no L3 domains.
+
+    Earlier releases started such guests. A destination need not keep those
+    dies whole, since the source does not.
+    """
+    if request.mixed or not (request.image_hints or request.hints).explicit:
+        return False
+    host = source.host
+    return not (host and shapes.dies_are_true(host, assignment, die))

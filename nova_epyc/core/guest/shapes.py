@@ -6,7 +6,7 @@ worked out from the pins at every XML build and never stored, so it is true
 even for a guest that was placed without us.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 import itertools
 import math
 from typing import NamedTuple
@@ -49,25 +49,29 @@ class Shape(NamedTuple):
     def obeys(self, hints: Hints) -> bool:
         return hints.allow(self.sockets, self.dies * self.cores, self.threads)
 
+    def rating(self, hints: Hints) -> tuple[int, int]:
+        """Rate how well the shape meets an image's wishes. More is better."""
+        return hints.rate(self.sockets, self.dies * self.cores, self.threads)
 
-def choose(
-    request: Request,
-    threads: int,
-    run: int,
-    most_per_die: float = math.inf,
-    hints: Hints | None = None,
-) -> Shape | None:
-    """The best shape within the flavor's bounds, if there is one.
+
+def choose(request: Request, threads: int, run: int) -> Shape | None:
+    """Return the best shape that obeys the flavor, if there is one.
 
     :param threads: Aligned blocks of so many vCPUs are host siblings.
     :param run: Aligned blocks of so many may be shown as sharing an L3.
     """
-    hints = hints or request.hints
-    if hints.explicit:
+    return next(_flavor_shapes(request, threads, run, math.inf), None)
+
+
+def _flavor_shapes(
+    request: Request, threads: int, run: int, most_per_die: float
+) -> Iterator[Shape]:
+    """Yield the shapes that obey the flavor's topology keys, best first."""
+    if request.hints.explicit:
         shapes = _explicit_shapes(request, threads)
     else:
         shapes = _shapes_with_dies(request, threads, run, most_per_die)
-    return next((shape for shape in shapes if shape.obeys(hints)), None)
+    return (shape for shape in shapes if shape.obeys(request.hints))
 
 
 def spans_cells(request: Request, shape: Shape) -> bool:
@@ -113,11 +117,17 @@ def _socket_sizes(request: Request, die: int) -> list[int]:
 
 
 def of_pins(
-    host_map: hostmap.HostMap, request: Request, assignment: Assignment
+    host_map: hostmap.HostMap,
+    request: Request,
+    assignment: Assignment,
+    usable: Callable[[Shape], bool] | None = None,
 ) -> Shape:
-    """The shape of a guest that has these pins."""
+    """Return the best true shape of a guest that has these pins.
+
+    :param usable: Tells the shapes that can boot. It is ignored if none can.
+    """
     host = host_map.host
-    pins, request = assignment.pins, request.with_cells(len(assignment.cells))
+    pins, request = assignment.pins, request.with_cells(assignment.cells)
     threads, run, most = 1, request.cell_size, math.inf
     if host and len(pins) == request.vcpus:
         threads = math.gcd(request.most_threads, _run(pins, host.core_of.get))
@@ -125,12 +135,17 @@ def of_pins(
             run = math.gcd(run, _run(pins, host.l3_of.get))
             per_core = request.vcpus_per_core(host.threads_per_core)
             most = (host_map.max_die_cores or math.inf) * per_core
-    # Pins from elsewhere may not bear out the flavor's hints. Truth wins.
-    shape = choose(request, threads, run, most) or choose(
-        request, threads, run, most, Hints()
+    shapes: Iterable[Shape] = itertools.chain(
+        _flavor_shapes(request, threads, run, most),
+        # Pins from elsewhere may not bear out the flavor's keys. Truth wins.
+        _shapes_with_dies(request, threads, run, most),
     )
-    assert shape is not None
-    return shape
+    if usable:
+        shapes = list(shapes)
+        shapes = list(filter(usable, shapes)) or shapes
+    if wishes := request.image_hints:
+        return max(shapes, key=lambda shape: shape.rating(wishes))
+    return next(iter(shapes))
 
 
 def of_cells(request: Request) -> Shape | None:
@@ -139,7 +154,8 @@ def of_cells(request: Request) -> Shape | None:
     None if the flavor or the image has its own shape, or allows no such one.
     Unequal cells get the largest sockets that fit them all.
     """
-    hints, size = request.hints, request.cell_size or request.vcpus
+    hints = request.image_hints or request.hints
+    size = request.cell_size or request.vcpus
     shape = Shape(request.vcpus // size, 1, size, 1)
     sockets = [((1 << size) - 1) << size * n for n in range(shape.sockets)]
     whole = all(
@@ -171,6 +187,13 @@ def owns(host: model.Host, level: Level, assignment: Assignment) -> bool:
         Level.CCX: tuple(domain.cpus for domain in host.l3_domains),
     }.get(level, host.cores)
     return cpuset.union(unit for unit in wholes if unit & owned) == owned
+
+
+def dies_are_true(
+    host: model.Host, assignment: Assignment, die_vcpus: int
+) -> bool:
+    """Tell whether each guest die of so many vCPUs lies in one L3 domain."""
+    return _run(assignment.pins, host.l3_of.get) % die_vcpus == 0
 
 
 def _run(pins: Mapping[int, int], group_of: Callable[[int], object]) -> int:

@@ -78,16 +78,14 @@ def tuned(
 
     :raises GuestError: if the host cannot show the guest what it needs.
     """
-    request = request.with_cells(len(assignment.cells))
+    request = request.with_cells(assignment.cells)
     spec, host = request.spec, host_map.host
     generation = host.generation if host else None
     view = stock
     if view.x86:
         view = _with_cpu(view, request, host_cpu, generation)
     if spec.pins_l3:
-        shape = shapes.of_pins(host_map, request, assignment)
-        view = dataclasses.replace(view, shape=shape, reshaped=True)
-        view = _with_readable_shape(view, request, host_cpu, generation)
+        view = _with_shape(view, host_map, host_cpu, request, assignment)
         view = _with_warnings(view, host_map, request, assignment)
     elif spec.affinity and request.mixed:
         view = _with_socket_for_each_cell(view, request)
@@ -106,6 +104,39 @@ def tuned(
         view = _with_x2apic(view, host_cpu)
         view = _with_enough_address_bits(view, request.memory_mib, host_cpu)
     return view
+
+
+def _with_shape(
+    view: GuestView,
+    host_map: hostmap.HostMap,
+    host_cpu: cpu_model.HostCpu,
+    request: Request,
+    assignment: Assignment,
+) -> GuestView:
+    """Give a pinned guest the best true shape with which it can boot."""
+    generation = host_map.host and host_map.host.generation
+
+    def showing(shape: shapes.Shape) -> GuestView:
+        shaped = dataclasses.replace(view, shape=shape, reshaped=True)
+        return _with_readable_shape(shaped, request, host_cpu, generation)
+
+    def fault(shape: shapes.Shape) -> str | None:
+        try:
+            _with_x2apic(showing(shape), host_cpu)
+        except errors.GuestError as error:
+            return str(error)
+        return None
+
+    best = shapes.of_pins(host_map, request, assignment)
+    if not (view.x86 and (reason := fault(best))):
+        return showing(best)
+    compact = shapes.of_pins(
+        host_map, request, assignment, lambda shape: not fault(shape)
+    )
+    return showing(compact).with_warning(
+        f'This guest is shown a plainer CPU topology than it has. For the '
+        f'whole one it {reason}.'
+    )
 
 
 def _with_socket_for_each_cell(view: GuestView, request: Request) -> GuestView:
@@ -195,13 +226,20 @@ def _with_readable_shape(
             f'ids to share an L3, and this guest has smaller dies. Give it '
             f'dies of at least 3 cores with both threads, or a newer model.'
         )
-    if not view.x86 or shape.dies == 1 or as_sockets.obeys(request.hints):
+    if not view.x86 or shape.dies == 1 or _allows(request, shape, as_sockets):
         return dataclasses.replace(view, shape=as_sockets)
     return view.with_warning(
         f'This guest cannot see its L3 domains: its CPU model shows no dies, '
         f'and its flavor or image does not allow {as_sockets.sockets} '
         f'sockets. Give it an EPYC model with hw:epyc_cpu_model.'
     )
+
+
+def _allows(request: Request, old: shapes.Shape, new: shapes.Shape) -> bool:
+    """Tell whether the flavor and the image like a new shape no less."""
+    if wishes := request.image_hints:
+        return new.rating(wishes) >= old.rating(wishes)
+    return new.obeys(request.hints)
 
 
 def _with_warnings(

@@ -122,7 +122,7 @@ def to_improve(trial: Trial, started: Started) -> Iterator[str]:
             f'each host choose'
         )
     if shapes.spans_cells(
-        request.with_cells(len(started.assignment.cells)), started.shape
+        request.with_cells(started.assignment.cells), started.shape
     ):
         yield (
             'a socket spans NUMA cells; change the CPU topology keys, such '

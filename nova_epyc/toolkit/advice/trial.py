@@ -37,7 +37,7 @@ class Trial:
         outcome, spec = self.host.fit(self.request), self.request.spec
         if isinstance(outcome, Refusal):
             return outcome
-        if spec.needs_driver:
+        if spec.uses_driver:
             try:
                 shown = tuning_xml.shown(
                     self.host.host_map, self.flavor, self.image, outcome

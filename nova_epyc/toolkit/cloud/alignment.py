@@ -62,7 +62,7 @@ def of(
     host, pinned = host_map.host, assignment.pinned
     if not (host and host.l3_domains and pinned):
         return None
-    request = request.with_cells(len(assignment.cells))
+    request = request.with_cells(assignment.cells)
     if request.running:
         shape = request.running.cores_per_die, request.running.threads
     spanned = [each.cpus for each in host.l3_domains if each.cpus & pinned]

@@ -108,7 +108,7 @@ class Flavor:
         specs = our_keys.usable(self.extra_specs)
         usable = dataclasses.replace(self, extra_specs=specs)
         asked = usable.request(image, volume_backed)
-        split = asked.with_cells(len(cells))
+        split = asked.with_cells(cells)
         if len(split.cells) == len(cells) and all(
             a[:3] == b[:3] and bool(a.page_size) == bool(b.page_size)
             for a, b in zip(split.cells, cells, strict=True)

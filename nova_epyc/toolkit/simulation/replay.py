@@ -90,7 +90,7 @@ class Replay:
         host: fleet.SimulatedHost,
         assignment: Assignment,
     ) -> bool:
-        request = ask.request.with_cells(len(assignment.cells))
+        request = ask.request.with_cells(assignment.cells)
         fewest = self._fewest_domains(host, request)
         return 0 < assignment.span(host.topology) <= fewest
 
