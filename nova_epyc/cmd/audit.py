@@ -13,7 +13,7 @@ from nova_epyc.core import words
 from nova_epyc.toolkit.cloud import audit
 from nova_epyc.toolkit.cloud import domain_xml
 from nova_epyc.toolkit.cloud import estate
-from nova_epyc.toolkit.cloud import statement
+from nova_epyc.toolkit.cloud import tenant_report
 
 
 class Audit(base.Lister):
@@ -43,13 +43,15 @@ class Audit(base.Lister):
             hosts = [only] if only else cloud.hosts
             for host in self.progress(hosts):
                 findings += audit.of_host(host, running)
-            return _findings(findings, hosts, domains)
+            return _operator_report(findings, hosts, domains)
 
         guests = _tenants_guests(cloud, args, only)
         theirs = {(host.name, host.node): host for host, _ in guests if host}
         for host in self.progress(list(theirs.values())):
             findings += audit.of_host(host, running)
-        clauses = statement.clauses(guests, findings, {d.id for d in running})
+        results = tenant_report.check_results(
+            guests, findings, {d.id for d in running}
+        )
         subject = (
             f'project {args.project}'
             if args.server is None
@@ -58,10 +60,10 @@ class Audit(base.Lister):
         title = f'Statement on {subject}'
         title += ', on one host' * bool(only and args.server is None)
         title += f', as of {cloud.taken_at}' * bool(cloud.taken_at)
-        return _statement(title, list(clauses), domains is not None)
+        return _tenant_report(title, list(results), domains is not None)
 
 
-def _findings(
+def _operator_report(
     findings: Sequence[audit.Finding],
     hosts: Sequence[estate.Compute],
     domains: Sequence[domain_xml.DomainPins] | None,
@@ -101,7 +103,10 @@ def _findings(
 def _tenants_guests(
     cloud: estate.Estate, args: argparse.Namespace, only: estate.Compute | None
 ) -> list[tuple[estate.Compute | None, estate.Guest]]:
-    """An empty statement would read like a clean one, so there is none."""
+    """Return the (host, guest) pairs of ``--project`` or ``--server``.
+
+    :raises InputError: if there are none. An empty report would look clean.
+    """
     if args.server is None:
         found = [
             (h, g) for h, g in cloud.guests() if g.project == args.project
@@ -116,23 +121,23 @@ def _tenants_guests(
     return found
 
 
-def _statement(
-    title: str, clauses: Sequence[statement.Clause], on_node: bool
+def _tenant_report(
+    title: str, results: Sequence[tenant_report.CheckResult], on_node: bool
 ) -> base.Report:
     lines = [f'{title}.']
-    for guest, own in itertools.groupby(clauses, lambda each: each.guest):
+    for guest, own in itertools.groupby(results, lambda each: each.guest):
         lines += ['', f'Server {guest}' if guest else 'All servers']
         lines += [
             f'  {each.result:12}  {each.message}'
             + f' ({each.code})' * bool(each.code)
             for each in own
         ]
-    counts = collections.Counter(each.result for each in clauses)
+    counts = collections.Counter(each.result for each in results)
     lines += [
         '',
-        f'Checks: {counts[statement.Upshot.HOLDS]} passed, '
-        f'{counts[statement.Upshot.FAILS]} failed, '
-        f'{counts[statement.Upshot.NOT_CHECKED]} not made.',
+        f'Checks: {counts[tenant_report.Verdict.HOLDS]} passed, '
+        f'{counts[tenant_report.Verdict.FAILS]} failed, '
+        f'{counts[tenant_report.Verdict.NOT_CHECKED]} not made.',
         "They cover Nova's records and running domains."
         if on_node
         else "They cover Nova's records, and not what runs on the hosts.",
@@ -140,7 +145,7 @@ def _statement(
     rows = [
         each._asdict()
         | {'result': str(each.result), 'code': each.code and str(each.code)}
-        for each in clauses
+        for each in results
     ]
-    failed = any(each.code for each in clauses)
+    failed = any(each.code for each in results)
     return base.Report('\n'.join(lines), rows, int(failed))

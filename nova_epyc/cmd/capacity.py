@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nova_epyc import errors
+from nova_epyc.cmd import arguments
 from nova_epyc.cmd import base
 from nova_epyc.cmd import clouds
 from nova_epyc.cmd import flavors
@@ -22,25 +23,16 @@ class Capacity(base.Lister):
     COLUMNS = ('scope', 'name', *_PROJECT_COLUMNS)
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument(
+        arguments.add_repeated(
+            parser,
             '--flavor',
-            action='append',
-            default=[],
-            help=f'count how many more of it would boot: {flavors.CLOUD_HELP}'
-            f'; can be repeated',
+            f'count how many more of it would boot: {flavors.CLOUD_HELP}',
         )
         flavors.add_image(parser)
-        parser.add_argument(
-            '--scope',
-            action='append',
-            choices=_SCOPES,
-            help='show these rows alone; can be repeated',
+        arguments.add_repeated(
+            parser, '--scope', 'show these rows alone', choices=_SCOPES
         )
-        parser.add_argument(
-            '--prometheus',
-            metavar='FILE',
-            help="also write metrics for node_exporter's textfile collector",
-        )
+        arguments.add_prometheus(parser)
         clouds.add_arguments(parser)
 
     def report(self, args: argparse.Namespace) -> base.Report:

@@ -143,7 +143,7 @@ def read_live(
 def hosts(
     cloud: estate.Estate, names: Sequence[str]
 ) -> Sequence[estate.Compute]:
-    """Those that are named, each once, or else all."""
+    """Return the named hosts, each once, or all hosts if none is named."""
     named = {(h.name, h.node): h for h in map(cloud.host, names)}
     return list(named.values()) or cloud.hosts
 

@@ -65,7 +65,7 @@ class Explain(base.Lister):
 def _question(
     cloud: estate.Estate, args: argparse.Namespace
 ) -> tuple[str, explain.Question]:
-    """What is asked, and its name in the summary."""
+    """Return the name of the subject for the summary, and the question."""
     try:
         source, guest = cloud.server(args.subject)[0]
     except errors.InputError:

@@ -5,6 +5,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
+from nova_epyc.cmd import arguments
 from nova_epyc.cmd import base
 from nova_epyc.cmd import clouds
 from nova_epyc.core import words
@@ -32,11 +33,8 @@ class ServerList(base.Lister):
     COLUMNS = (*_TITLES, 'cpus', 'neighbours')
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument(
-            '--host',
-            action='append',
-            default=[],
-            help="list this compute host's guests alone; can be repeated",
+        arguments.add_repeated(
+            parser, '--host', "list this compute host's guests alone"
         )
         parser.add_argument(
             '--project',
@@ -95,7 +93,7 @@ class ServerShow(base.Lister):
 
 
 def _row(cloud: estate.Estate, each: servers.Footprint) -> dict[str, Any]:
-    guest, lies = each.guest, each.alignment
+    guest, alignment = each.guest, each.alignment
     held, level = guest.assignment, guest.flavor.spec.level
     unknown = None if held.pinned else 0
     return {
@@ -113,9 +111,11 @@ def _row(cloud: estate.Estate, each: servers.Footprint) -> dict[str, Any]:
         'fence': cpuset.to_text(held.fence),
         'nodes': held.nodes,
         'ccds': sorted({domain.ccd for domain in each.domains}),
-        'l3_domains': lies.l3_domains if lies else unknown,
-        'fewest_l3_domains': lies.fewest_l3_domains if lies else unknown,
-        'aligned': lies and lies.aligned,
+        'l3_domains': alignment.l3_domains if alignment else unknown,
+        'fewest_l3_domains': alignment.fewest_l3_domains
+        if alignment
+        else unknown,
+        'aligned': alignment and alignment.aligned,
         'broken_l3_domains': each.broken,
         'shape': _shape(guest),
         'neighbours': list(each.neighbours),
@@ -136,7 +136,7 @@ def _details(each: servers.Footprint) -> dict[str, Any]:
     return {
         'pins': [f'{vcpu}:{cpu}' for vcpu, cpu in pins],
         'l3_cpus': [cpuset.to_text(domain.cpus) for domain in each.domains],
-        'undedicated_l3_cpus': cpuset.to_text(each.undedicated),
+        'undedicated_l3_cpus': cpuset.to_text(each.non_dedicated_cpus),
         'cpu_model': guest.cpu_model,
         'pci_devices': len(guest.devices),
     }

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Whether Nova would put a guest on a host: its service, then its ledger."""
+"""Decides whether Nova would put a guest on a host of a snapshot."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.toolkit.cloud import estate
 
-# Those that are followed here, or that judge only an image or a hint.
+# The filters that are followed here, or that judge only an image or a hint.
 _KNOWN_FILTERS = frozenset(
     {
         'AggregateInstanceExtraSpecsFilter',
@@ -34,12 +34,12 @@ _KNOWN_FILTERS = frozenset(
 )
 _UNFOLLOWED_KEYS = ('accel:', 'capabilities:', 'hw:pmem')
 
-#: A shortfall of 1 is kept for what no free space would cure.
-_CURABLE = 0.99
+#: The largest shortfall of a host that free space would help.
+_MAX_SHORTFALL = 0.99
 
 
 class Ask(NamedTuple):
-    """A guest that is yet to be placed."""
+    """The flavor and the request of a guest that is yet to be placed."""
 
     flavor: estate.Flavor
     request: Request
@@ -48,7 +48,7 @@ class Ask(NamedTuple):
 def caveats(
     cloud: estate.Estate, flavors: Sequence[estate.Flavor]
 ) -> list[str]:
-    """What Nova weighs and a snapshot cannot; it may refuse more hosts."""
+    """Return the filters and extra specs that a snapshot cannot follow."""
     found = [name for name in cloud.filters if name not in _KNOWN_FILTERS]
     for flavor in flavors:
         found += [
@@ -69,7 +69,7 @@ def _knows_aliases(cloud: estate.Estate, flavor: estate.Flavor) -> bool:
 
 
 def closed(host: estate.Compute, flavor: estate.Flavor) -> Refusal | None:
-    """Why the scheduler would not even look at what a host has left."""
+    """Return why a host's service or aggregates rule a flavor out, if so."""
     if host.unavailable:
         return Refusal(Code.UNAVAILABLE, host.unavailable)
     if flavor.name in host.barred_flavors:
@@ -82,21 +82,23 @@ def closed(host: estate.Compute, flavor: estate.Flavor) -> Refusal | None:
 def admit(
     host: estate.Compute, ask: Ask, ledger: Ledger | None = None
 ) -> Assignment | Refusal:
-    """What a guest would get, or the reason that matters most.
+    """Return what a guest would get on a host, or the main reason why not.
 
     A host that would refuse it even with no guests gives that reason, with a
     shortfall of 1. Any other refusal has a smaller one.
 
-    :param ledger: The host's, after some imagined moves.
+    :param ledger: The host's ledger after some planned moves.
     """
     if refusal := closed(host, ask.flavor):
         return refusal
     answer = (ledger or host.ledger).fit(ask.request)
     if isinstance(answer, Assignment):
         return answer
-    lasting = host.refusal_when_empty(ask.request)
-    if lasting is None:
-        return answer._replace(shortfall=min(answer.shortfall, _CURABLE))
-    if lasting.shortfall == 1:
-        return lasting
-    return Refusal(lasting.code, f'{lasting.message}, even with no guests')
+    when_empty = host.refusal_when_empty(ask.request)
+    if when_empty is None:
+        return answer._replace(shortfall=min(answer.shortfall, _MAX_SHORTFALL))
+    if when_empty.shortfall == 1:
+        return when_empty
+    return Refusal(
+        when_empty.code, f'{when_empty.message}, even with no guests'
+    )

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Whether a pinned guest lies as well in its host's L3 domains as it could."""
+"""Compares the L3 domains of a pinned guest with the fewest that it needs."""
 
 from typing import NamedTuple
 
@@ -15,19 +15,20 @@ from nova_epyc.toolkit.cloud import estate
 
 
 class Alignment(NamedTuple):
-    #: Those that its pinned vCPUs are in.
+    #: How many L3 domains the guest's pinned vCPUs are in.
     l3_domains: int
-    #: Those that they would be in on the same host with no guests.
+    #: How many L3 domains the guest would need on the same host, if empty.
     fewest_l3_domains: int
-    #: Whether every one of them is wholly its own.
+    #: Whether the guest owns all of each L3 domain that it is in.
     owns: bool
-    #: Whether it has ``hw:l3_pinning=auto``, which promises neither.
+    #: Whether the guest has ``hw:l3_pinning=auto``.
     auto: bool
-    #: Whether it is such a guest, and fills L3 domains or is shown some.
+    #: Whether an ``auto`` guest fills whole L3 domains, or is shown some.
     should_own: bool
 
     @property
     def needless(self) -> int:
+        """Count the L3 domains beyond the fewest that the guest needs."""
         return max(self.l3_domains - self.fewest_l3_domains, 0)
 
     @property
@@ -36,11 +37,11 @@ class Alignment(NamedTuple):
 
     @property
     def misaligned(self) -> bool:
-        """Whether it is an ``auto`` guest that a move could do better by."""
+        """Tell whether a move could align an ``auto`` guest better."""
         return self.auto and not self.aligned
 
     def worse_than(self, before: 'Alignment') -> bool:
-        """Whether a move from there to here costs the guest anything."""
+        """Tell whether a move from ``before`` costs the guest anything."""
         return (
             self.needless > before.needless
             or (before.aligned and not self.aligned)
@@ -54,9 +55,9 @@ def of(
     assignment: Assignment,
     shape: tuple[int, int] | None = None,
 ) -> Alignment | None:
-    """None for a guest with no pins, or where L3 domains are not known.
+    """Return a guest's alignment, or None without pins or known L3 domains.
 
-    :param shape: The cores per die and threads that it is running with. The
+    :param shape: The cores per die and threads that the guest runs with. The
         request of a live migration has them already.
     """
     host, pinned = host_map.host, assignment.pinned
@@ -72,12 +73,15 @@ def of(
         planning.fewest_domains(host, request),
         not sum(spanned) & ~assignment.owned,
         auto,
-        auto and (_fills(host, assignment) or _is_shown_l3(request, shape)),
+        auto
+        and (
+            _fills_l3_domains(host, assignment) or _is_shown_l3(request, shape)
+        ),
     )
 
 
 def of_guest(host: estate.Compute, guest: estate.Guest) -> Alignment | None:
-    """The same for a guest where it is. None too if its flavor is bad."""
+    """Return a guest's alignment on its host; None too for a bad flavor."""
     try:
         request = guest.request()
     except errors.FlavorError:
@@ -95,13 +99,13 @@ def misaligned(host: estate.Compute) -> list[estate.Guest]:
     ]
 
 
-def _fills(host: model.Host, assignment: Assignment) -> bool:
+def _fills_l3_domains(host: model.Host, assignment: Assignment) -> bool:
     size = max(each.cpus.bit_count() for each in host.l3_domains)
     return not any(cell.owned.bit_count() % size for cell in assignment.cells)
 
 
 def _is_shown_l3(request: Request, shape: tuple[int, int] | None) -> bool:
-    """Only a guest that started with whole L3 domains has smaller dies."""
+    # Only a guest that started with whole L3 domains has smaller dies.
     if not (shape and request.shows_l3):
         return False
     cores, threads = shape

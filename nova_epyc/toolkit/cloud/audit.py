@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Holds Nova's records, and libvirt's domains, to the promises.
+"""Checks Nova's records, and libvirt's domains, against the promises.
 
 A guest in mid-move is passed over: its record, its claims and its domain
 change at different moments.
@@ -29,7 +29,7 @@ from nova_epyc.toolkit.cloud import floating
 
 
 class FindingCode(enum.StrEnum):
-    """What was found. These never change."""
+    """What was found. The values are a stable interface."""
 
     UNREACHABLE_CELL = 'unreachable-cell'
     TRAIT_WITHOUT_MAP = 'trait-without-map'
@@ -97,9 +97,9 @@ class Finding(NamedTuple):
     host: str | None
     guest: str | None
     message: str
-    #: Of ``shared-unit``, the guest whose unit it is.
+    #: For ``shared-unit``, the guest that owns the unit.
     owner: str | None = None
-    #: The shell command that mends it, where one can be given.
+    #: The shell command that mends the finding, if one can be given.
     command: str | None = None
 
     @property
@@ -111,13 +111,14 @@ _Fault = tuple[FindingCode, str]
 
 
 def of_records(cloud: estate.Estate) -> Iterator[Finding]:
-    """All that can be found without libvirt."""
+    """Yield every finding that needs no libvirt."""
     yield from of_cloud(cloud)
     for host in cloud.hosts:
         yield from of_host(host)
 
 
 def of_cloud(cloud: estate.Estate) -> Iterator[Finding]:
+    """Yield the findings about cells and flavors, which have no host."""
     for cell in cloud.unreachable_cells:
         yield Finding(
             FindingCode.UNREACHABLE_CELL,
@@ -140,7 +141,10 @@ def _flavor_faults(flavor: estate.Flavor) -> list[str]:
 def of_host(
     host: estate.Compute, domains: Iterable[domain_xml.DomainPins] = ()
 ) -> Iterator[Finding]:
-    """:param domains: Those that run there, to be held to the records."""
+    """Yield the findings about a host and its guests.
+
+    :param domains: The running domains to compare with the records.
+    """
     for code, message in _host_faults(host):
         yield Finding(code, host.name, None, message)
     for lost in host.lost:
@@ -153,10 +157,10 @@ def of_host(
             command=_free_allocation(lost),
         )
 
-    settled = [guest for guest in host.guests if not guest.move]
+    not_moving = [guest for guest in host.guests if not guest.move]
     requests = {}
     flavor_faults = functools.cache(_flavor_faults)
-    for guest in settled:
+    for guest in not_moving:
         said = flavor_faults(guest.flavor)
         for message in said:
             yield Finding(FindingCode.BAD_FLAVOR, host.name, guest.id, message)
@@ -171,13 +175,13 @@ def of_host(
                     FindingCode.BAD_FLAVOR, host.name, guest.id, str(error)
                 )
     owners = {
-        guest.id: _units(host, guest, requests[guest.id])
-        for guest in settled
+        guest.id: _promised_cpus(host, guest, requests[guest.id])
+        for guest in not_moving
         if guest.id in requests and requests[guest.id].spec.pins_l3
     }
-    claims = _Claims(host.name, owners)
-    for guest in settled:
-        yield from claims.trespass(guest.id, guest.assignment.owned)
+    owned_units = _OwnedUnits(host.name, owners)
+    for guest in not_moving:
+        yield from owned_units.overlaps(guest.id, guest.assignment.owned)
         if request := requests.get(guest.id):
             units = owners.get(guest.id, 0)
             for code, message in _record_faults(host, guest, request, units):
@@ -191,25 +195,26 @@ def of_host(
         runs_on = cpuset.union(domain.vcpus.values()) | domain.helpers
         if known:
             runs_on &= ~known.assignment.owned
-        yield from claims.trespass(domain.id, runs_on, 'its domain runs')
+        yield from owned_units.overlaps(domain.id, runs_on, 'its domain runs')
         if known:
             request = requests.get(known.id)
             for code, message in _domain_faults(host, known, request, domain):
                 yield Finding(code, host.name, domain.id, message)
 
 
-class _Claims:
+class _OwnedUnits:
     def __init__(self, host: str, owners: Mapping[str, Mask]) -> None:
         self.host, self.owners = host, owners
-        self.all = self.contested = 0
+        self.all = self.owned_twice = 0
         for cpus in owners.values():
-            self.contested |= self.all & cpus
+            self.owned_twice |= self.all & cpus
             self.all |= cpus
 
-    def trespass(
+    def overlaps(
         self, guest: str, cpus: Mask, verb: str = 'it is pinned or fenced'
     ) -> Iterator[Finding]:
-        others = self.all & ~self.owners.get(guest, 0) | self.contested
+        """Yield a finding for each other guest's unit that the CPUs touch."""
+        others = self.all & ~self.owners.get(guest, 0) | self.owned_twice
         if not cpus & others:
             return
         for owner, owned in self.owners.items():
@@ -264,10 +269,10 @@ def _free_allocation(lost: estate.LostAllocation) -> str:
     return ' && '.join(steps)
 
 
-def _units(
+def _promised_cpus(
     host: estate.Compute, guest: estate.Guest, request: Request
 ) -> Mask:
-    """Every CPU of each unit that a guest was promised."""
+    """Return every CPU of each unit that a guest was promised."""
     owned = guest.assignment.owned
     layout = host.host_map.host
     if layout is None or request.spec.level is Level.THREAD:

@@ -43,7 +43,7 @@ class Code(enum.StrEnum):
 class Finding(NamedTuple):
     code: Code
     message: str
-    #: One line of shell that mends it.
+    #: One line of shell that mends the finding.
     fix: str
     host: str | None = None
     guest: str | None = None

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Where a cloud's dedicated CPUs have gone, and how many more guests fit."""
+"""Counts the uses of a cloud's CPUs, and how many more guests fit."""
 
 import collections
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ from nova_epyc.toolkit.cloud import estate
 
 @dataclasses.dataclass
 class Usage:
-    """Of a host, a project or the cloud.
+    """The use of CPUs and pages by a host, a project or the cloud.
 
     On a host, pinned, fenced, stranded and free add up to its dedicated CPUs.
     """
@@ -35,14 +35,14 @@ class Usage:
     free_pages: collections.Counter[int] = dataclasses.field(
         default_factory=collections.Counter
     )
-    #: How many more would boot, by the flavor's name. They compete.
+    #: By flavor name, how many more guests of that flavor alone would boot.
     fits: collections.Counter[str] = dataclasses.field(
         default_factory=collections.Counter
     )
 
     @property
     def overcommit(self) -> float | None:
-        """Floating vCPUs for each shared CPU."""
+        """Return the floating vCPUs for each shared CPU, if there is one."""
         return (
             self.shared_vcpus / self.shared_cpus if self.shared_cpus else None
         )
@@ -83,7 +83,7 @@ def of_host(
 
 
 def of_projects(hosts: Iterable[estate.Compute]) -> dict[str, Usage]:
-    """A guest in mid-move is one guest, with CPUs on two hosts."""
+    """Return the usage by project. A moving guest has CPUs on two hosts."""
     projects: dict[str, Usage] = collections.defaultdict(Usage)
     seen = set()
     for host in hosts:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Where a libvirt domain runs, and what it is shown."""
+"""Reads a libvirt domain's pins, CPU topology and NUMA cells."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class DomainCell(NamedTuple):
 
     vcpus: Mask
     memory_kib: int
-    #: The host nodes that its memory is bound to, as a mask. 0 is unbound.
+    #: The host nodes that the cell's memory is bound to, as a mask, or 0.
     nodes: Mask
 
 
@@ -24,15 +24,15 @@ class DomainPins(NamedTuple):
     id: str
     #: The host CPUs that each vCPU may run on.
     vcpus: Mapping[int, Mask]
-    #: The same for its emulator and I/O threads together.
+    #: The host CPUs that the emulator and I/O threads may run on.
     helpers: Mask
     #: Cores per die and threads per core, where the XML gives them.
     shape: tuple[int, int] | None
     encrypted: bool
-    #: Whether nova-epyc has pinned its floating threads.
+    #: Whether nova-epyc has pinned the domain's floating threads.
     marked: bool = False
     has_cells: bool = False
-    #: libvirt's name for it.
+    #: libvirt's name for the domain.
     name: str = ''
     cells: tuple[DomainCell, ...] = ()
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What a snapshot holds. ``snapshot`` reads and writes it."""
+"""The classes of a snapshot. ``snapshot`` stores each of their fields."""
 
 from collections.abc import Iterator, Mapping, Sequence
 import dataclasses
@@ -52,7 +52,7 @@ class Flavor:
         default_factory=dict, hash=False
     )
     root_gib: int = 0
-    #: Its ephemeral and swap disks, which are local even for a volume boot.
+    #: The ephemeral and swap disks, which are local even for a volume boot.
     scratch_gib: int = 0
     id: str = ''
     #: The cloud's ``[pci] alias``, by name.
@@ -63,7 +63,10 @@ class Flavor:
     def request(
         self, image: Image = (), volume_backed: bool = False
     ) -> Request:
-        """:raises FlavorError: naming this flavor."""
+        """Return the request of a new guest with this flavor and an image.
+
+        :raises FlavorError: naming this flavor.
+        """
         try:
             asked = nova_keys.parse(
                 self.vcpus,
@@ -84,7 +87,7 @@ class Flavor:
         cells: tuple[Cell, ...],
         devices: tuple[pci.DeviceRequest, ...] = (),
     ) -> Request:
-        """The request of a guest that Nova has recorded with these."""
+        """Return the request of a guest with these cells and devices."""
         key = image, volume_backed, cells, devices
         if key not in self._requests:
             self._requests[key] = dataclasses.replace(
@@ -99,7 +102,7 @@ class Flavor:
 
     @functools.cached_property
     def _requests(self) -> dict[object, Request]:
-        """Thousands of guests share a flavor."""
+        # A cache, because thousands of guests share a flavor.
         return {}
 
     def _read_as_booted(
@@ -129,9 +132,9 @@ class Flavor:
 
 
 class Move(enum.StrEnum):
-    """A guest in mid-move is listed on each host where it holds a claim."""
+    """The part that a host has in a move. A guest is listed on both hosts."""
 
-    #: It has not yet claimed anything elsewhere.
+    #: The guest has not yet claimed anything on another host.
     PENDING = 'pending'
     OUT = 'out'
     IN = 'in'
@@ -158,25 +161,25 @@ class Guest:
     task: str | None = None
     move: Move | None = None
     volume_backed: bool = False
-    #: Its running cores per die and threads per core, where Nova has them.
+    #: The running cores per die and threads per core, if Nova has them.
     shape: tuple[int, int] | None = None
-    #: Its named CPU model, where it has one.
+    #: The named CPU model, if the guest has one.
     cpu_model: str | None = None
     group: Group | None = None
-    #: The availability zone that its owner asked for, which it cannot leave.
+    #: The availability zone that the owner asked for. The guest cannot leave.
     zone: str | None = None
-    #: From its flavor's aliases and its SR-IOV ports.
+    #: The PCI requests of the flavor's aliases and of SR-IOV ports.
     device_requests: tuple[pci.DeviceRequest, ...] = ()
-    #: For each PCI device that it holds, the index of its host's pool.
+    #: For each PCI device that the guest holds, the index of the host's pool.
     devices: tuple[int, ...] = ()
-    #: Of a guest that is on no host, the cells that it asks for, and the Nova
-    #: cell that it must stay in if it is shelved.
+    #: The NUMA cells that a guest on no host asks for.
     wanted_cells: tuple[Cell, ...] = ()
+    #: The Nova cell that a shelved guest must stay in.
     nova_cell: str | None = None
 
     @functools.cached_property
     def assignment(self) -> Assignment:
-        """What it holds of its host's nodes."""
+        """Return what the guest holds of its host's NUMA nodes and devices."""
         policy = self.flavor.extra_specs.get('hw:emulator_threads_policy')
         return Assignment(
             self.cells,
@@ -186,23 +189,23 @@ class Guest:
 
     @property
     def pinned(self) -> int:
-        """The CPUs of its pinned vCPUs and its isolated emulator thread."""
+        """Count the pinned vCPUs, and the isolated emulator thread."""
         return self.assignment.owned.bit_count() - self.assignment.fenced
 
     @property
     def floating(self) -> int:
-        """How many of its vCPUs run on shared CPUs."""
+        """Count the vCPUs that run on shared CPUs."""
         return self.flavor.vcpus - sum(len(cell.pins) for cell in self.cells)
 
     def booking(self) -> Assignment:
-        """The same with what it holds in Placement, for a ledger to release.
+        """Return the guest's assignment with its amounts in Placement.
 
         :raises FlavorError: if its flavor contradicts itself.
         """
         return dataclasses.replace(self.assignment, needs=self.request().needs)
 
     def request(self) -> Request:
-        """What it would ask of another host.
+        """Return what the guest would ask of another host.
 
         :raises FlavorError: if its flavor contradicts itself.
         """
@@ -240,31 +243,31 @@ class LostAllocation(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Compute:
-    #: The host of its compute service.
+    #: The host name of the compute service.
     name: str
-    #: As Nova's NUMA topology has them, with the guests already counted.
+    #: The NUMA nodes, with the guests already counted.
     nodes: tuple[state.NodeState, ...]
-    #: Its ``stats`` entry. None on the stock driver.
+    #: The encoded host map. None on the stock driver.
     map_text: str | None = None
     supply: Supply = dataclasses.field(default_factory=Supply)
     guests: tuple[Guest, ...] = ()
-    #: Its hypervisor hostname, and its Nova cell.
+    #: The hypervisor hostname, and the name of the Nova cell.
     node: str = ''
     cell: str = ''
     zone: str = ''
-    #: Why the scheduler would send it nothing, if so.
+    #: Why the scheduler would send the host no guest, or None if it would.
     unavailable: str | None = None
-    #: The names of the flavors that its aggregates keep off it.
+    #: The names of the flavors that the host's aggregates rule out.
     barred_flavors: frozenset[str] = frozenset()
-    #: The hosts of one cloud share this.
+    #: The cache of allocators, which all hosts of one cloud share.
     allocators: Allocators = dataclasses.field(
         default_factory=Allocators, compare=False, repr=False
     )
-    #: None where the snapshot does not say.
+    #: The PCI devices, or None if the snapshot does not have them.
     devices: Devices | None = None
-    #: Its ``cpu_shared_set``, or 0 where the snapshot does not say.
+    #: ``cpu_shared_set``, or 0 if the snapshot does not have it.
     shared: codec.CpuList = 0
-    #: The UUID of its root resource provider. Empty in older snapshots.
+    #: The UUID of the root resource provider. Empty in older snapshots.
     provider: str = ''
     lost: tuple[LostAllocation, ...] = ()
 
@@ -278,7 +281,7 @@ class Compute:
         )
 
     def refusal_when_empty(self, request: Request) -> Refusal | None:
-        """Its answer if it had no guests, where that is a refusal."""
+        """Return why the host would refuse a request even with no guests."""
         known = self._refusals_when_empty
         if request not in known:
             answer = self._emptied.fit(request)
@@ -295,16 +298,16 @@ class Compute:
 
     @property
     def host_map(self) -> hostmap.HostMap:
-        """Its map, or one that knows nothing."""
+        """Return the host map, which is empty on the stock driver."""
         return self.ledger.host_map
 
 
 @dataclasses.dataclass(frozen=True)
 class Estate:
     hosts: Sequence[Compute]
-    #: Those that can be booted now. Guests keep their own copies.
+    #: The flavors that can be booted now. Guests keep their own copies.
     flavors: Sequence[Flavor] = ()
-    #: In UTC, as ISO 8601.
+    #: When the cloud was read, in UTC, as ISO 8601.
     taken_at: str = ''
     nova_version: str = ''
     #: ``[filter_scheduler] enabled_filters``.
@@ -323,14 +326,17 @@ class Estate:
 
     @property
     def by_name(self) -> dict[str, Compute]:
-        """A service with several nodes, as Ironic's, repeats its name."""
+        """Return the hosts by name.
+
+        A service's further nodes, as in Ironic, go by hypervisor hostname.
+        """
         found: dict[str, Compute] = {}
         for host in self.hosts:
             found[host.node if host.name in found else host.name] = host
         return found
 
     def guests(self) -> Iterator[tuple[Compute | None, Guest]]:
-        """Each with its host. One in mid-move comes twice."""
+        """Yield (host, guest) pairs. A moving guest is on both hosts."""
         for host in self.hosts:
             for guest in host.guests:
                 yield host, guest
@@ -338,7 +344,7 @@ class Estate:
             yield None, guest
 
     def server(self, uuid: str) -> list[tuple[Compute | None, Guest]]:
-        """A guest on each host where it holds anything, its source first."""
+        """Return a server's (host, guest) pairs, a move's source first."""
         wanted = uuid.strip().lower()
         found = [each for each in self.guests() if each[1].id == wanted]
         if not found:

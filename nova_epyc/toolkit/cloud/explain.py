@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Each host's answer to one flavor, or to one server."""
+"""Explains why each host takes or refuses a flavor or a server."""
 
 import collections
 from collections.abc import Iterable, Iterator
@@ -18,8 +18,8 @@ from nova_epyc.toolkit.cloud import estate
 from nova_epyc.toolkit.cloud import moves
 
 FITS = 'fits'
-#: These hosts were never in question, so their reasons explain nothing.
-_ELSEWHERE = (Code.SOURCE, Code.CELL, Code.ZONE)
+#: The codes of hosts that were never candidates, and so explain nothing.
+_NOT_CANDIDATES = (Code.SOURCE, Code.CELL, Code.ZONE)
 
 
 class Answer(NamedTuple):
@@ -27,7 +27,7 @@ class Answer(NamedTuple):
     #: ``FITS``, or the refusal's code.
     code: str
     reason: str
-    #: None where it fits; 0 is a near miss and 1 is hopeless.
+    #: None if the guest fits; 0 is a near miss and 1 is hopeless.
     shortfall: float | None
 
 
@@ -38,7 +38,7 @@ class Question:
         self.ask = ask
 
     def answers(self, hosts: Iterable[estate.Compute]) -> list[Answer]:
-        """Hosts that fit, then the misses, nearest first."""
+        """Return each host's answer: fits first, then the nearest misses."""
         found = []
         for host in hosts:
             answer = self._admit(host)
@@ -68,7 +68,7 @@ class Question:
 class ServerQuestion(Question):
     """Where a server could go, with its own image, zone, group and devices.
 
-    :param source: Its host, if it has one.
+    :param source: The server's host, if it has one.
     """
 
     def __init__(
@@ -89,14 +89,14 @@ class ServerQuestion(Question):
         )
 
     def _admit(self, host: estate.Compute) -> Assignment | Refusal:
-        if refusal := next(self._objections(host), None):
+        if refusal := next(self._refusals(host), None):
             return refusal
         answer = super()._admit(host)
         if isinstance(answer, Refusal) and answer.shortfall == 1:
             return answer
-        return self._against_group(host) or answer
+        return self._group_refusal(host) or answer
 
-    def _objections(self, host: estate.Compute) -> Iterator[Refusal]:
+    def _refusals(self, host: estate.Compute) -> Iterator[Refusal]:
         source, guest = self._source, self._guest
         if host is source:
             yield Refusal(Code.SOURCE, 'the server is here now')
@@ -112,7 +112,7 @@ class ServerQuestion(Question):
                 f'{host.zone}',
             )
 
-    def _against_group(self, host: estate.Compute) -> Refusal | None:
+    def _group_refusal(self, host: estate.Compute) -> Refusal | None:
         group, here = self._guest.group, self._members[host.name]
         if group is None:
             return None
@@ -160,8 +160,8 @@ class LiveQuestion(ServerQuestion):
         )
         self.ask = admission.Ask(guest.flavor, request)
 
-    def _objections(self, host: estate.Compute) -> Iterator[Refusal]:
-        yield from super()._objections(host)
+    def _refusals(self, host: estate.Compute) -> Iterator[Refusal]:
+        yield from super()._refusals(host)
         if why := self._obstacle or moves.cpu_fault(
             self._guest.cpu_model, self._source_map, host.host_map
         ):
@@ -169,7 +169,7 @@ class LiveQuestion(ServerQuestion):
 
 
 def main_obstacle(answers: Iterable[Answer]) -> Answer | None:
-    """Of hosts that no free space would help, one that speaks for most.
+    """Return the most telling refusal that no free space would lift.
 
     A host that is out of service, or was never in question, comes last.
     """
@@ -179,7 +179,7 @@ def main_obstacle(answers: Iterable[Answer]) -> Answer | None:
         hopeless,
         key=lambda a: (
             a.code == Code.SOURCE,
-            a.code in _ELSEWHERE,
+            a.code in _NOT_CANDIDATES,
             a.code in (Code.UNAVAILABLE, Code.AGGREGATE, Code.NO_MAP),
             a.code not in (Code.RUNNING_SHAPE, Code.NOT_LIVE, Code.GROUP),
             -counts[a.code, a.reason],

@@ -8,7 +8,7 @@ from nova_epyc.toolkit.cloud import estate
 
 
 def obstacle(flavor: estate.Flavor, request: Request) -> str | None:
-    """Why Nova would live-migrate such a guest nowhere."""
+    """Return why Nova would live-migrate such a guest to no host, if so."""
     if request.encrypted:
         return 'its memory is encrypted'
     keys = ['accel:device_profile', 'hw:pmem']
@@ -24,7 +24,7 @@ def obstacle(flavor: estate.Flavor, request: Request) -> str | None:
 def cpu_fault(
     named: str | None, source: hostmap.HostMap, target: hostmap.HostMap
 ) -> str | None:
-    """Why a destination's CPU cannot run a running guest, if it is plain.
+    """Return why a destination's CPU cannot run a running guest, if known.
 
     :param named: The guest's named model. Without one it has the source
         host's own.

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A cloud as metrics for node_exporter's textfile collector."""
+"""Writes a cloud's metrics for node_exporter's textfile collector."""
 
 import collections
 from collections.abc import Mapping
@@ -20,7 +20,8 @@ def render(
     hosts: Mapping[str, capacity.Usage],
     projects: Mapping[str, capacity.Usage],
 ) -> str:
-    """The cloud's totals are left to ``sum()``, which would double them."""
+    """Return the metrics of a cloud, its hosts and its projects as text."""
+    # The cloud's totals are left out, because sum() would count them twice.
     registry = prometheus_client.CollectorRegistry()
 
     def gauge(name: str, text: str, *labels: str) -> prometheus_client.Gauge:

@@ -12,15 +12,15 @@ from nova_epyc.toolkit.cloud.alignment import Alignment
 
 
 class Footprint(NamedTuple):
-    """A guest on one host. In mid-move it has two."""
+    """A guest on one host. A moving guest has a footprint on each host."""
 
     host: estate.Compute | None
     guest: estate.Guest
-    #: Those that it pins or fences any CPU of.
+    #: The L3 domains in which the guest pins or fences a CPU.
     domains: tuple[model.L3Domain, ...] = ()
-    #: The ids of the other guests that pin or fence CPUs of those.
+    #: The ids of the other guests that pin or fence CPUs in those L3 domains.
     neighbours: tuple[str, ...] = ()
-    #: How many of those a guest could own whole, and this one does not.
+    #: How many L3 domains that a guest could own whole this one has a part of.
     broken: int = 0
     alignment: Alignment | None = None
 
@@ -29,8 +29,8 @@ class Footprint(NamedTuple):
         return bool(self.alignment and self.alignment.misaligned)
 
     @property
-    def undedicated(self) -> cpuset.Mask:
-        """The CPUs of its L3 domains that the host and floating guests use."""
+    def non_dedicated_cpus(self) -> cpuset.Mask:
+        """Return the CPUs of the guest's L3 domains that are not dedicated."""
         dedicated = self.host.ledger.dedicated if self.host else 0
         return cpuset.union(each.cpus for each in self.domains) & ~dedicated
 

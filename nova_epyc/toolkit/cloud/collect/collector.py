@@ -50,10 +50,10 @@ _Key = tuple[str, str]
 
 
 class _CellGuests(NamedTuple):
-    #: By host and node.
+    #: The guests that are on a host, by host and node.
     placed: Mapping[_Key, Sequence[estate.Guest]]
     unplaced: Sequence[estate.Guest]
-    #: By instance.
+    #: Each guest's PCI requests, by its UUID.
     requests: Mapping[str, passthrough.Requests]
 
 
@@ -239,7 +239,10 @@ class _Reader:
         return None
 
     def _barred_flavors(self, aggregates: Sequence[Any]) -> frozenset[str]:
-        """Ask Nova's own filters now, so that no metadata need be kept."""
+        """Return the names of the flavors that some aggregates rule out.
+
+        Nova's own filters judge now, so that a snapshot needs no metadata.
+        """
         key = frozenset(each.id for each in aggregates)
         if key not in self._barred:
             host = types.SimpleNamespace(aggregates=aggregates)
@@ -297,7 +300,10 @@ class _Reader:
 def _claims(
     row: Any, flavors: records.Flavors, migrations: Mapping[int, Any]
 ) -> Iterator[tuple[_Key, estate.Move | None, estate.Flavor, Any]]:
-    """What an instance holds, and where, as the resource tracker counts it."""
+    """Yield the node, move, flavor and NUMA topology of each claim.
+
+    An instance has two claims while it moves, as in the resource tracker.
+    """
     # Not the migration's status alone: a stale one would excuse it for ever.
     moving = row.vm_state == 'resized' or (row.task_state or '').startswith(
         _MOVING_TASKS

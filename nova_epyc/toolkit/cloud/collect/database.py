@@ -25,12 +25,12 @@ _IMAGE_KEYS = [
 
 class CellRows(NamedTuple):
     nodes: Sequence[Any]
-    #: By host.
+    #: The compute services, by host.
     services: Mapping[str, Any]
     instances: Sequence[Any]
-    #: Those in progress, by id.
+    #: The migrations in progress, by id.
     migrations: Mapping[int, Any]
-    #: By instance.
+    #: The image properties, by instance UUID.
     images: Mapping[str, estate.Image]
     #: The PCI devices that guests hold, by the id of their compute node.
     devices: Mapping[int, Sequence[Any]]
@@ -42,7 +42,7 @@ def _select(context: Any, table: Any, columns: str) -> Any:
 
 
 def cell(context: Any) -> CellRows:
-    """:param context: Targeted at the cell."""
+    """Read the rows of the cell that a context is targeted at."""
     with main_db.get_context_manager(context).reader.using(context):
         return CellRows(
             nodes=_select(
@@ -123,7 +123,10 @@ def _devices(context: Any) -> dict[int, list[Any]]:
 
 
 def requested_zones(context: Any) -> dict[str, str]:
-    """By instance. Its own record has its host's zone, asked for or not."""
+    """Return the availability zone that each instance asked for, by UUID.
+
+    An instance's own record has its host's zone, asked for or not.
+    """
     table = api_models.RequestSpec
     query = sa.select(table.instance_uuid, table.spec).where(
         table.spec.not_like('%"availability_zone": null%')
@@ -147,7 +150,7 @@ def mappings_without_cell(context: Any) -> Sequence[Any]:
 
 
 def group_members(context: Any) -> Sequence[Any]:
-    """Each member of a server group that has a hard policy."""
+    """Return a row for each member of a server group with a hard policy."""
     group = api_models.InstanceGroup
     policy = api_models.InstanceGroupPolicy
     member = api_models.InstanceGroupMember

@@ -32,12 +32,12 @@ _KEPT_TAGS = (
 # Placement judges the first two. The others name the guest's present host.
 _NOT_TAGS = ('resource_class', 'traits', 'rp_uuids', 'parent_ifname')
 
-#: A guest's, by their ids.
+#: A guest's PCI requests, by request id.
 Requests = Mapping[str, pci.DeviceRequest]
 
 
 def aliases() -> dict[str, pci.DeviceRequest]:
-    """``[pci] alias``, as Nova reads it."""
+    """Return ``[pci] alias`` by name, as Nova reads it."""
     found = {}
     try:
         for text in CONF.pci.alias:
@@ -95,9 +95,9 @@ def pools(
     requests_of: Mapping[str, Requests],
     tree: Mapping[str, supply.Provider],
 ) -> tuple[tuple[DevicePool, ...], dict[str, list[int]]]:
-    """A host's pools, and by guest the pool of each device that it holds.
+    """Return a host's pools, and by guest the pool of each held device.
 
-    :param stored: Its ``pci_stats``, which count free devices alone.
+    :param stored: The host's ``pci_stats``, which count free devices alone.
     :param held: The rows of the devices that guests hold.
     """
     free = [each.to_dict() for each in pci_device_pool.from_pci_stats(stored)]
@@ -115,7 +115,7 @@ def pools(
         if key not in index:
             index[key] = len(found)
             asked = requests_of.get(row.instance_uuid, {}).get(row.request_id)
-            found.append(_spent_pool(kind, row.numa_node, asked))
+            found.append(_exhausted_pool(kind, row.numa_node, asked))
         n = index[key]
         found[n] = found[n]._replace(total=found[n].total + 1)
         by_guest[row.instance_uuid].append(n)
@@ -136,10 +136,10 @@ def _pool(
     )
 
 
-def _spent_pool(
+def _exhausted_pool(
     kind: Mapping[str, str], node: int | None, asked: pci.DeviceRequest | None
 ) -> DevicePool:
-    """Nova may drop an empty pool. The request that it met tells its tags."""
+    """Rebuild an empty pool that Nova dropped, from a request that it met."""
     if asked is None:
         return DevicePool(_tags(kind), node, 0, 0)
     tags = _tags({**dict(asked.specs[0]), **kind})

@@ -12,7 +12,7 @@ from openstack import exceptions as sdk
 from nova_epyc import errors
 from nova_epyc.core.stock import supply
 
-# The first whose summaries cover whole provider trees.
+# The first microversion whose summaries cover whole provider trees.
 _VERSION = '1.29'
 
 
@@ -37,7 +37,7 @@ class PlacementReader:
             )
 
     def tree(self, root: str) -> Mapping[str, supply.Provider]:
-        """A node's own provider and those below it, by UUID."""
+        """Return a node's own provider and its descendants, by UUID."""
         return self._trees.get(root) or {
             each['uuid']: self._provider(each['uuid'])
             for each in self._get(f'/resource_providers?in_tree={root}')[
@@ -81,9 +81,10 @@ class PlacementReader:
 def supply_of(
     tree: Mapping[str, supply.Provider], root: str, totals: Mapping[str, int]
 ) -> supply.Supply:
-    """:param totals: What the node has before overcommit.
+    """Return a node's providers, the root first.
 
-    Nova makes that the most for one guest, and summaries leave it out.
+    :param totals: What the node has before overcommit. Nova makes that the
+        most for one guest, and Placement's summaries leave it out.
     """
     if root not in tree:
         return supply.Supply()

@@ -26,7 +26,7 @@ Fields = Mapping[str, Any]
 
 
 class Flavors(NamedTuple):
-    """Those of the hosts that a guest leaves and reaches in a resize."""
+    """A guest's flavors before a resize, after it, and now."""
 
     source: estate.Flavor
     destination: estate.Flavor
@@ -34,7 +34,7 @@ class Flavors(NamedTuple):
 
 
 def fields(primitive: Any) -> Fields:
-    """The fields of a stored object; none for a null or a pre-object form."""
+    """Return a stored object's fields, or none for a null or older form."""
     if isinstance(primitive, str):
         primitive = json.loads(primitive)
     return (primitive or {}).get('nova_object.data') or {}
@@ -43,7 +43,7 @@ def fields(primitive: Any) -> Fields:
 def flavor(
     stored: Any, aliases: Mapping[str, pci.DeviceRequest]
 ) -> estate.Flavor:
-    """:param stored: Nova's ``Flavor``, or its fields."""
+    """Convert Nova's ``Flavor``, or its stored fields."""
     return estate.Flavor(
         name=stored['name'] or stored['flavorid'],
         vcpus=stored['vcpus'],
@@ -107,7 +107,7 @@ def _vcpus(cell: Fields) -> cpuset.Mask:
 
 
 def cpu(vcpu_model: str | None) -> tuple[tuple[int, int] | None, str | None]:
-    """A guest's cores per die and threads, and its named model."""
+    """Return a guest's (cores per die, threads), and its named CPU model."""
     stored = fields(vcpu_model)
     topology = fields(stored.get('topology'))
     shape = topology.get('cores'), topology.get('threads')

@@ -22,7 +22,7 @@ _UNITS = {
     Level.AUTO: 'whole cores',
     Level.THREAD: 'the CPUs of its pinned vCPUs',
 }
-_CLAIMS = {
+_MESSAGES = {
     'flavor': 'Its flavor is valid, and its host can honour it.',
     'units': 'It owns {units}.',
     'exclusive': 'No other guest is pinned to a CPU that it owns.',
@@ -44,47 +44,50 @@ _CHECK_OF = {
 }
 
 
-class Upshot(enum.StrEnum):
+class Verdict(enum.StrEnum):
     HOLDS = 'holds'
     FAILS = 'fails'
     NOT_CHECKED = 'not checked'
     NOT_PROMISED = 'not promised'
 
 
-class Clause(NamedTuple):
-    #: None for what concerns the whole statement.
+class CheckResult(NamedTuple):
+    #: None for a result that concerns all guests.
     guest: str | None
     check: str
-    result: Upshot
+    result: Verdict
     message: str
-    #: The finding, where it fails.
+    #: The code of the finding, if the check fails.
     code: FindingCode | None = None
 
 
-def clauses(
+def check_results(
     guests: Iterable[tuple[estate.Compute | None, estate.Guest]],
     findings: Iterable[audit.Finding],
     domains: Collection[str],
-) -> Iterator[Clause]:
-    """:param domains: The ids of the running domains that were audited."""
+) -> Iterator[CheckResult]:
+    """Yield the result of each check of a tenant's (host, guest) pairs.
+
+    :param domains: The ids of the running domains that were audited.
+    """
     codes: dict[str | None, set[FindingCode]] = collections.defaultdict(set)
     for finding in findings:
-        # A trespass breaks the promise to the owner of the unit.
+        # A guest in another's unit breaks the promise to the unit's owner.
         codes[finding.owner or finding.guest].add(finding.code)
     once = {guest.id: (host, guest) for host, guest in guests}
     for host, guest in once.values():
         if host is None or guest.move:
             why = 'It is moving.' if host else 'It is on no host.'
-            yield Clause(guest.id, 'all', Upshot.NOT_CHECKED, why)
+            yield CheckResult(guest.id, 'all', Verdict.NOT_CHECKED, why)
         else:
             yield from _of_guest(
                 host, guest, codes[guest.id], guest.id in domains
             )
     if FindingCode.UNREACHABLE_CELL in codes[None]:
-        yield Clause(
+        yield CheckResult(
             None,
             'all',
-            Upshot.NOT_CHECKED,
+            Verdict.NOT_CHECKED,
             'A part of the cloud did not answer, so servers may be missing.',
             FindingCode.UNREACHABLE_CELL,
         )
@@ -95,9 +98,9 @@ def _of_guest(
     guest: estate.Guest,
     codes: Collection[FindingCode],
     has_domain: bool,
-) -> Iterator[Clause]:
+) -> Iterator[CheckResult]:
     spec = guest.flavor.spec
-    #: Each check that applies, and whether it could be made.
+    # Each check that applies, and whether it could be made.
     made = {}
     if spec.is_ours:
         readable = FindingCode.BAD_FLAVOR not in codes
@@ -113,14 +116,14 @@ def _of_guest(
         made['pins'] = has_domain
 
     units = _UNITS[spec.level or Level.THREAD]
-    for check, claim in _CLAIMS.items():
-        message = claim.format(units=units)
+    for check, template in _MESSAGES.items():
+        message = template.format(units=units)
         failed = sorted(c for c in codes if _CHECK_OF.get(c, 'other') == check)
         for code in failed:
-            yield Clause(guest.id, check, Upshot.FAILS, message, code)
+            yield CheckResult(guest.id, check, Verdict.FAILS, message, code)
         if check in made and not failed:
-            result = Upshot.HOLDS if made[check] else Upshot.NOT_CHECKED
-            yield Clause(guest.id, check, result, message)
+            result = Verdict.HOLDS if made[check] else Verdict.NOT_CHECKED
+            yield CheckResult(guest.id, check, result, message)
     if not spec.pins_l3:
         why = 'Its flavor asks for no CPU isolation.'
-        yield Clause(guest.id, 'exclusive', Upshot.NOT_PROMISED, why)
+        yield CheckResult(guest.id, 'exclusive', Verdict.NOT_PROMISED, why)
