@@ -10,7 +10,7 @@ from typing import Any
 
 from nova import exception
 from nova.api.openstack import common
-import webob.exc
+import webob.exc  # type: ignore[import-untyped]
 
 from nova_epyc import errors
 from nova_epyc.core.flavor import sev_keys
