@@ -1,4 +1,8 @@
 ---
+features:
+  - |
+    ``--image-property`` takes an image's NUMA cells, page size, realtime mask,
+    kind of SEV and required traits.
 upgrade:
   - |
     ``nova-epyc host advise`` and ``host check`` told hosts to boot with

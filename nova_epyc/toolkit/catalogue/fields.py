@@ -111,9 +111,12 @@ def default_name(vcpus: int, specs: Mapping[str, str]) -> str:
 def flavor(fields: Record) -> estate.Flavor:
     def number(key: str, least: int = 0) -> int:
         value = fields.get(key)
-        return vocabulary.integer(key, least).parse(
-            0 if value in _NOTHING else str(value).removesuffix('.0')
-        )
+        if value in _NOTHING:
+            if least:
+                raise errors.InputError(f'{key} has no value')
+            return 0
+        text = str(value).removesuffix('.0')
+        return vocabulary.integer(key, least).parse(text)
 
     if lacking := [key for key in ('vcpus', 'ram') if key not in fields]:
         raise errors.InputError(

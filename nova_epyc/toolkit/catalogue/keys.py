@@ -17,8 +17,13 @@ from nova_epyc.core.flavor import vocabulary
 from nova_epyc.toolkit.catalogue import fields
 from nova_epyc.toolkit.cloud import estate
 
-_READ_FROM_IMAGES = (
-    *nova_keys.IMAGE_KEYS,
+#: Image properties that change an answer, without any cell number.
+_IMAGE_PROPERTIES = (
+    *(
+        name.removesuffix('.N')
+        for name in nova_keys.IMAGE_KEYS
+        if not name.startswith('trait:')
+    ),
     'hw_firmware_stateless',
     'hw_firmware_type',
     'hw_maxphysaddr_bits',
@@ -27,15 +32,6 @@ _READ_FROM_IMAGES = (
     'os_distro',
     'os_type',
 )
-#: Nova reads these from an image too, but the commands only from a flavor.
-_READ_FROM_FLAVORS = (
-    'hw_cpu_realtime_mask',
-    'hw_mem_encryption_model',
-    'hw_mem_page_size',
-    'hw_numa_cpus',
-    'hw_numa_mem',
-    'hw_numa_nodes',
-)
 #: Extra specs that have no image property.
 _FLAVOR_ONLY_KEYS = (
     'hw:cpu_dedicated_mask',
@@ -43,7 +39,6 @@ _FLAVOR_ONLY_KEYS = (
     'hw:emulator_threads_policy',
     *vocabulary.NAMES,
 )
-_IMAGE_PROPERTIES = (*_READ_FROM_IMAGES, *_READ_FROM_FLAVORS)
 _EXTRA_SPECS = (
     *_FLAVOR_ONLY_KEYS,
     *(
@@ -58,15 +53,15 @@ _CELL_NUMBER = re.compile(r'\.[0-9]+$')
 def image(items: Iterable[str]) -> estate.Image:
     """Parse ``KEY=VALUE`` image properties, and refuse likely mistakes."""
     pairs = fields.pairs(items)
-    for key in pairs:
+    for key, value in pairs.items():
         spec = key.replace('hw_', 'hw:', 1)
-        if _CELL_NUMBER.sub('', key) in _READ_FROM_FLAVORS or key.startswith(
-            'trait:'
-        ):
+        if key.startswith('trait:') and value != 'required':
             raise errors.InputError(
-                f'{key} would be ignored here; give {spec} in the flavor '
-                f'instead'
+                f'an image can only require a trait: give {key}=required, or '
+                f'set it in the flavor'
             )
+        if f'{key}.N' in nova_keys.IMAGE_KEYS:
+            raise errors.InputError(f'{key} needs a cell, as in {key}.0')
         if spec in _FLAVOR_ONLY_KEYS:
             raise errors.InputError(
                 f'{key} is not an image property; give {spec} in the flavor'

@@ -267,12 +267,9 @@ class KeysTest(unittest.TestCase):
         self.assertIn('hw:numa_cpus.0', names)
         self.assertEqual([], list(keys.warnings(dict.fromkeys(names, '1'))))
         for name in image_meta.ImageMetaProps.fields:
-            try:
-                keys.image([f'{name}=1'])
-            except errors.InputError as error:
-                spec = re.search(r'give (\S+) in the flavor', str(error))
-                self.assertTrue(spec, error)
-                self.assertTrue({spec[1], f'{spec[1]}.0'} & set(names), error)
+            if name in ('hw_numa_cpus', 'hw_numa_mem'):
+                name += '.0'
+            self.assertEqual(((name, '1'),), keys.image([f'{name}=1']))
 
     def test_near_misses(self):
         for key, meant in (
@@ -287,6 +284,9 @@ class KeysTest(unittest.TestCase):
         for key, said in (
             ('hw_cpu_polcy', 'did you mean hw_cpu_policy'),
             ('hw:cpu_policy', 'did you mean hw_cpu_policy'),
+            ('hw_numa_node', 'did you mean hw_numa_nodes'),
+            ('hw_numa_cpus', 'as in hw_numa_cpus.0'),
+            ('trait:CUSTOM_A', 'give trait:CUSTOM_A=required'),
             ('hw_l3_pinning', 'give hw:l3_pinning in the flavor'),
         ):
             with self.assertRaisesRegex(errors.InputError, said):
@@ -340,6 +340,47 @@ class CommandsTest(shell.Mixin, unittest.TestCase):
         virtual = 'vcpus=2,resources:CUSTOM_GOLD=1'
         [row] = self.rows('flavor', 'check', virtual, '1x7313')
         self.assertTrue(row['fits'])
+
+    def test_an_image_property_does_what_its_extra_spec_does(self):
+        stored = pathlib.Path(__file__).with_name('snapshot-version-1.json')
+
+        names = 'guests', 'cells', 'shape', 'reason', 'host_huge_pages_gib'
+        columns = [f'-c{name}' for name in names]
+
+        def answers(specs, properties):
+            flavor = shell.flavor(8, 'core', *specs)
+            image = [f'--image-property={each}' for each in properties]
+            return [
+                json.loads(self.cli(*argv, *image, '-f=json').out)
+                for argv in (
+                    ('flavor', 'check', flavor, '2x7742', *columns),
+                    ('capacity', '--snapshot', stored, '--flavor', flavor),
+                )
+            ]
+
+        cells = 'numa_cpus.0=0-1', 'numa_cpus.1=2-7'
+        memory = 'numa_mem.0=1024', 'numa_mem.1=7168'
+        for needed, items in (
+            ([], ['hw:numa_nodes=2']),
+            ([], [f'hw:{k}' for k in ('numa_nodes=2', *cells, *memory)]),
+            (['hw:mem_page_size=any'], ['hw:mem_page_size=2MB']),
+            (
+                ['hw:mem_encryption=true'],
+                ['hw:mem_encryption_model=amd-sev-snp'],
+            ),
+            ([], ['trait:CUSTOM_EPYC_MILAN=required']),
+        ):
+            properties = [each.replace('hw:', 'hw_') for each in items]
+            by_image = answers(needed, properties)
+            specs = dict(each.split('=') for each in (*needed, *items))
+            by_flavor = answers(map('='.join, specs.items()), [])
+            self.assertEqual(by_flavor, by_image, items)
+            self.assertNotEqual(answers(needed, []), by_image, items)
+        self.assert_fails(
+            'hw_numa_nodes',
+            *('flavor', 'check', shell.flavor(8, 'ccx', 'hw:numa_nodes=2')),
+            '--image-property=hw_numa_nodes=2',
+        )
 
     def test_input_past_a_limit_is_refused(self):
         start = 'name: a\nvcpus: 1\nram: 64\n'
