@@ -48,17 +48,34 @@ def shares(counts: outcomes.RequestCounts) -> str:
     )
 
 
+def strategies() -> report.Table:
+    """Compare spreading guests over NUMA nodes with packing the nodes."""
+    columns = list(
+        itertools.product(('nova-epyc', 'stock Nova'), workloads.STRATEGIES)
+    )
+    table = report.Table(
+        'packing-strategies', ('Fleet', 'Sizes', *map(', '.join, columns))
+    )
+    for name, sizes in itertools.product(workloads.FLEETS, workloads.SIZES):
+        mix, cells = workloads.mix(workloads.SIZES[sizes]), []
+        for policy, strategy in columns:
+            hosts = fleet.copies(workloads.STRATEGIES[strategy][name], 20)
+            outcome = play(hosts, POLICIES[policy], mix, 95, SEEDS[:1])
+            cells.append(shares(outcome.total()))
+        table.add(name, sizes, *cells)
+    return table
+
+
 def run() -> list[report.Table]:
     tables = []
     for count, load, target in TARGETS:
         table = report.Table(
-            f'packing-{count}-{load}',
-            ('Nodes', 'Fleet', 'Sizes', *POLICIES, 'Target'),
+            f'packing-{count}-{load}', ('Fleet', 'Sizes', *POLICIES, 'Target')
         )
-        for strategy, name, sizes in itertools.product(
-            workloads.STRATEGIES, workloads.FLEETS, workloads.SIZES
+        for name, sizes in itertools.product(
+            workloads.FLEETS, workloads.SIZES
         ):
-            hosts = fleet.copies(workloads.STRATEGIES[strategy][name], count)
+            hosts = fleet.copies(workloads.FLEETS[name], count)
             mix = workloads.mix(workloads.SIZES[sizes])
             ours, peer, stock = (
                 play(hosts, policy, mix, load).total()
@@ -66,15 +83,13 @@ def run() -> list[report.Table]:
             )
             met = 100 * ours.aligned >= target * ours.requests
             table.add(
-                strategy,
                 name,
                 sizes,
                 *map(shares, (ours, peer, stock)),
                 table.verdict(
                     met and ours.refused <= stock.refused,
-                    f'{target}% on {count} {name} hosts at {load}%, {sizes}, '
-                    f'{strategy}',
+                    f'{target}% on {count} {name} hosts at {load}%, {sizes}',
                 ),
             )
         tables.append(table)
-    return tables
+    return [*tables, strategies()]

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """``thread`` and ``auto`` on the sizes of a public cloud, and on its trace."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import itertools
 import os
 import pathlib
@@ -97,10 +97,10 @@ def _most_hosts(
     return fleet.copies(kinds, count)
 
 
-def compare(name: str, play: Play) -> report.Table:
+def compare(name: str, play: Play, strategies: Iterable[str]) -> report.Table:
     table = report.Table(name, ('Nodes', 'Fleet', 'Load', *COLUMNS, 'Target'))
     for strategy, load, kind in itertools.product(
-        workloads.STRATEGIES, LOADS, workloads.FLEETS
+        strategies, LOADS, workloads.FLEETS
     ):
         counts = [
             play(workloads.STRATEGIES[strategy][kind], load, *column).total()
@@ -128,10 +128,10 @@ def compare(name: str, play: Play) -> report.Table:
 
 
 def run() -> list[report.Table]:
-    tables = [compare('public-sizes', play_sizes)]
+    tables = [compare('public-sizes', play_sizes, workloads.STRATEGIES)]
     if path := os.environ.get(report.TRACE):
         data = pathlib.Path(path).read_bytes()
-        tables.append(compare('public-trace', trace_player(data)))
+        tables.append(compare('public-trace', trace_player(data), ['spread']))
     else:
         print('Skipping the table public-trace, which needs --trace FILE')
     return tables

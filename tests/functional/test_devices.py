@@ -82,7 +82,7 @@ class SparingTest(base.TestCase):
         )
         self.active(self.flavor(16, base.l3('ccx') | GPU))
 
-    def test_a_node_whose_devices_are_taken_is_packed_again(self):
+    def test_a_node_whose_devices_are_taken_is_not_spared(self):
         self.with_gpus(1, 0)
         self.assertEqual([0], self.nodes_of(1, 4, base.l3('auto') | GPU))
         self.assertEqual([0], self.nodes_of(1, 4, base.l3('auto')))

@@ -58,7 +58,7 @@ class Selection(NamedTuple):
     #: whichever matters more comes first. At ``thread``, the L3 domains and
     #: the whole cores that are cut in half.
     price: tuple[int, int]
-    #: The result of damage; lower is a better fit.
+    #: The result of ``damage``; lower is a better fit.
     damage: tuple[int, ...]
 
 

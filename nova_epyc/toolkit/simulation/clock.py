@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import datetime
 import re
 
-from dateutil import parser
+from dateutil import parser  # type: ignore[import-untyped]
 
 from nova_epyc import errors
 
@@ -55,7 +55,7 @@ class Clock:
             raise ValueError(text)
         # dateutil would read UTC+1 as POSIX does: as one hour behind UTC.
         text = _UTC.sub('', self._with_iso_date(name, text))
-        return parser.parse(text, tzinfos=_zone).timestamp()
+        return float(parser.parse(text, tzinfos=_zone).timestamp())
 
     def _with_iso_date(self, name: str, text: str) -> str:
         """Rewrite the date of a time, so that dateutil need not guess."""
