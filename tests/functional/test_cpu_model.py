@@ -283,13 +283,10 @@ class LargeGuestTest(shell.Mixin, base.TestCase):
         self.assertEqual((2, 10, 6, 2), domain.shape)
         self.assertTrue(domain.has('features/ioapic[@driver="qemu"]'))
         self.assertFalse(domain.has('devices/iommu'))
-        for flavor in (
-            self.flavor(240, snp | {'hw:hide_hypervisor_id': 'true'}),
-            self.flavor(280, snp),
-        ):
-            self.assertIn(
-                'needs an IOMMU', self.refused(flavor, self.image(**uefi))
-            )
+        hidden = snp | {'hw:hide_hypervisor_id': 'true'}
+        domain = self.as_planned(240, hidden, **uefi)
+        self.assertEqual((2, 30, 2, 2), domain.shape)
+        self.assertFalse(domain.has('features/ioapic'))
 
     def test_apic_ids_past_255(self):
         with libvirt_9():

@@ -247,6 +247,15 @@ class AddressingTest(unittest.TestCase):
             self.assertEqual(highest, addressing.highest_apic_id(shown))
             self.assertEqual(needs, addressing.needs_x2apic(shown))
 
+    def test_extended_ids_serve_up_to_255_encrypted_vcpus(self):
+        for shown, extended, refused in (
+            (Shape(2, 12, 5, 2), True, False),
+            (Shape(2, 12, 5, 2), False, True),
+            (Shape(2, 16, 4, 2), True, True),
+        ):
+            fault = addressing.encryption_fault(shown, extended_ids=extended)
+            self.assertEqual(refused, bool(fault), (shown, extended))
+
     def test_address_bits(self):
         for gib, machine_type, bits in (
             (977, 'pc-q35-8.2', 40),
