@@ -16,6 +16,7 @@ from oslo_utils import timeutils
 
 from nova_epyc.core.flavor import traits
 from nova_epyc.core.guest.assignment import LOST_AFTER_SECONDS
+from nova_epyc.toolkit.cloud import snapshot
 from nova_epyc.toolkit.cloud.collect import collector
 from tests.functional import base
 from tests.functional import test_cli
@@ -182,22 +183,34 @@ class WayOutTest(TestCase):
 
     def test_cells_that_a_stock_host_would_record_wrongly(self):
         self.add_host('a', base.rome())
+        uneven = {
+            'hw_numa_nodes': '2',
+            'hw_numa_cpus.0': '0-1',
+            'hw_numa_cpus.1': '2-5',
+            'hw_numa_mem.0': '256',
+            'hw_numa_mem.1': '768',
+        }
         by_image = self.active(
-            self.flavor(4, base.l3('core')), self.image(hw_numa_nodes='2')
+            self.flavor(6, base.l3('core')), self.image(**uneven)
         )
         wide = self.active(self.flavor(32, base.l3('core', numa_max_nodes=2)))
         self.assertEqual([], self.codes(*self.domain_options('a')))
 
-        def store(specs):
-            instance = self.instance(wide)
-            instance.flavor.extra_specs = base.l3('core', **specs)
-            instance.save()
-            return {row['guest']: row for row in self.check()}
+        cloud = snapshot.loads(self.snapshot().read_bytes())
+        [(_, guest)] = cloud.server(by_image['id'])
+        self.assertLessEqual(set(uneven.items()), set(guest.image))
+        [(_, guest)] = cloud.server(wide['id'])
+        self.assertEqual('', guest.flavor.extra_specs['epyc:numa_nodes'])
+        self.assertEqual(
+            ['guest-needs-driver'] * 2,
+            [row['code'] for row in self.check() if row['guest']],
+        )
 
-        found = store({'numa_max_nodes': '2', 'numa_nodes': '2'})
-        self.assertEqual('guest-needs-driver', found[wide['id']]['code'])
-        found = store({'numa_max_nodes': '2'})
-        self.assertEqual('guest-needs-driver', found[by_image['id']]['code'])
+        # As an earlier release recorded it.
+        instance = self.instance(wide)
+        instance.flavor.extra_specs = base.l3('core', numa_max_nodes='2')
+        instance.save()
+        found = {row['guest']: row for row in self.check()}
         self.assertEqual('guest-cells', found[wide['id']]['code'])
 
         # What a stock host makes of it in a live migration.

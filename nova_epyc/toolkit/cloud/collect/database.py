@@ -18,10 +18,6 @@ from nova_epyc.core.flavor import nova_keys
 from nova_epyc.toolkit.cloud import estate
 from nova_epyc.toolkit.cloud.collect import records
 
-_IMAGE_KEYS = [
-    f'image_{name}' for name in (*nova_keys.IMAGE_KEYS, 'hw_numa_nodes')
-]
-
 
 class CellRows(NamedTuple):
     nodes: Sequence[Any]
@@ -100,8 +96,15 @@ def _instances(context: Any) -> Sequence[Any]:
 def _images(context: Any) -> dict[str, estate.Image]:
     table = models.InstanceSystemMetadata
     found = collections.defaultdict(list)
+    wanted = sa.or_(
+        table.key.in_([f'image_{name}' for name in nova_keys.IMAGE_KEYS]),
+        *(
+            table.key.startswith(f'image_{prefix}', autoescape=True)
+            for prefix in nova_keys.IMAGE_KEY_PREFIXES
+        ),
+    )
     for row in _select(context, table, 'instance_uuid key value').filter(
-        table.key.in_(_IMAGE_KEYS), table.value.isnot(None)
+        wanted, table.value.isnot(None)
     ):
         found[row.instance_uuid].append(
             (row.key.removeprefix('image_'), row.value)
