@@ -96,6 +96,8 @@ class Cloud(base.ServersTestBase):
     #: False gives stock Nova: no service has any patch, validator or filter of
     #: ours, and every host runs the stock driver.
     EPYC_INSTALLED = True
+    #: Whether to speed up Nova's libraries. That would distort a benchmark.
+    SHORTCUTS = False
     LOG_LEVEL = logging.INFO
 
     @classmethod
@@ -113,7 +115,9 @@ class Cloud(base.ServersTestBase):
         self.hypervisors: dict[str, hypervisor.Hypervisor] = {}
         self._conf_lock = threading.RLock()
         self._configured: machine.Machine | None = None
-        speed.prepare(self)
+        speed.keep_warm(self)
+        if self.SHORTCUTS:
+            speed.take_shortcuts(self)
         if not self.EPYC_INSTALLED:
             self.EPYC_SCHEDULER = False
         if not self.EPYC_SCHEDULER:

@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Stops Nova's libraries from repeating work in a simulated cloud.
 
-Each change gives the same answers as the code that it replaces. None of them
-touches Nova's or Placement's own logic.
+Each patch gives the same answers as the code that it replaces, and none
+changes Nova's or Placement's own logic.
 """
 
 import functools
@@ -21,17 +21,25 @@ gc.set_threshold(50_000)
 _STATEMENTS: dict[Any, Any] = {}
 _DIALECTS: dict[type, Any] = {}
 _compile = elements.ClauseElement._compile_w_cache
+_slow_is_set = ovo.VersionedObject.obj_attr_is_set
 
 
-def prepare(case: Any) -> None:
-    """Patch the libraries for one test case, before it makes its databases."""
+def keep_warm(case: Any) -> None:
+    """Keep compiled SQL and open connections, as a running service does.
+
+    Call this before the test case makes its databases.
+    """
     case.patch(elements.ClauseElement, '_compile_w_cache', _compile_once)
     case.patch(pool, 'NullPool', _OpenConnections)
+    _ignore_old_objects()
+
+
+def take_shortcuts(case: Any) -> None:
+    """Make Nova quicker than it is in production, for one test case."""
     # Both load the same rows, but the first builds a new query every time.
     case.patch(orm, 'subqueryload', orm.selectinload)
     case.patch(jsonschema, 'validate', _validate)
     case.patch(ovo.VersionedObject, 'obj_attr_is_set', _is_set)
-    _ignore_old_objects()
 
 
 def _compile_once(
@@ -62,9 +70,6 @@ def _validate(instance: Any, schema: Any, **kwargs: Any) -> None:
         validator.iter_errors(instance)
     ):
         raise error
-
-
-_slow_is_set = ovo.VersionedObject.obj_attr_is_set
 
 
 def _is_set(nova_object: Any, name: str) -> bool:

@@ -64,6 +64,8 @@ def host_of(server):
 
 
 class TestCase(cloud.Cloud):
+    SHORTCUTS = True
+
     def setUp(self):
         super().setUp()
         self.hardware = {}
