@@ -69,7 +69,7 @@ def prepare(stock):
 
 
 def excuse(test_id):
-    """Whether a test fails on stock Nova too, and what that run printed."""
+    """Rerun a test on stock Nova. Return whether it fails, and the output."""
     again = subprocess.run(
         [sys.executable, '-m', 'tests.upstream', '--stock', test_id],
         capture_output=True,

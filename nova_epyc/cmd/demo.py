@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""``nova-epyc demo``."""
+"""``nova-epyc demo``: compares our placement with stock Nova's."""
 
 import argparse
 from collections.abc import Iterator, Mapping
@@ -69,6 +69,7 @@ class Demo(base.Command):
 
 
 def _demonstrate(xml_of: str | None) -> str:
+    """Run the demo, and return its maps and table, or one server's XML."""
     try:
         from nova_epyc.testing import demo
     except ModuleNotFoundError as error:
@@ -87,7 +88,7 @@ def _demonstrate(xml_of: str | None) -> str:
     for name in demo.HOSTS:
         lines += ['', f'{name + " with nova-epyc":{_COLUMN}}with stock Nova']
         left, right = (
-            _map(reference.host, reference.dedicated, name, run)
+            _host_picture(reference.host, reference.dedicated, name, run)
             for run in (ours, stock)
         )
         lines += [
@@ -104,7 +105,10 @@ def _demonstrate(xml_of: str | None) -> str:
     return '\n'.join(lines)
 
 
-def _map(host: model.Host, dedicated: int, name: str, run: 'Run') -> list[str]:
+def _host_picture(
+    host: model.Host, dedicated: int, name: str, run: 'Run'
+) -> list[str]:
+    """Draw the guests of one host, as lines of text."""
     # Guests on the other host keep their place, and so their letter.
     guests = [
         each.guest
@@ -117,6 +121,8 @@ def _map(host: model.Host, dedicated: int, name: str, run: 'Run') -> list[str]:
 
 
 def _table(host: model.Host, ours: 'Run', stock: 'Run') -> Iterator[str]:
+    """Yield a row for each server, with the CCXs that it uses and shares."""
+
     def caches(run: 'Run', name: str) -> str:
         mine = run[name]
         spanned = [

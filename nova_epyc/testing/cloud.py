@@ -44,10 +44,10 @@ Json = dict[str, Any]
 FILTER = 'nova_epyc.scheduler.filters.EpycTopologyFilter'
 WEIGHER = 'nova_epyc.scheduler.weights.EpycWeigher'
 
-# Only a hang should reach it. Sixty builds at once take minutes on a busy CPU.
+# Seconds until a wait fails. Sixty builds at once take minutes on a busy CPU.
 _TIMEOUT = 400
 _SCHEDULER_OPTIONS = ('avoid_races', 'weight_multiplier')
-# Every reader of a host's CPU sets, once its service has started.
+# The driver's methods that read a host's CPU sets after its service starts.
 _READS_CPU_SETS = (
     '_get_guest_config',
     '_get_live_migrate_numa_info',
@@ -58,7 +58,8 @@ _READS_CPU_SETS = (
 
 
 def use_wheel_paste_config(case: Any) -> None:
-    """Nova's fixtures look for api-paste.ini in a source tree."""
+    """Point a test case at the api-paste.ini of the installed Nova."""
+    # Nova's fixtures look for the file only in a source tree.
     roots = pathlib.Path(sys.prefix), pathlib.Path(nova.__path__[0]).parent
     for root in roots:
         if (path := root / 'etc/nova/api-paste.ini').exists():
@@ -70,10 +71,11 @@ _all_allocations = (
 )
 
 
-def _unless_unread(client: Any, context: Any, node: str) -> Any:
-    """Spare every claim one request to Placement for each guest on the host.
+def _allocations_if_needed(client: Any, context: Any, node: str) -> Any:
+    """Return a node's allocations, or none if Nova will not read them.
 
-    Nova reads the answers only to reshape or to track PCI devices there.
+    Each claim would send Placement one request for each guest on the host.
+    Nova reads the answers only to reshape, or to track PCI devices there.
     """
     if nova.conf.CONF.pci.report_in_placement:
         return _all_allocations(client, context, node)
@@ -103,7 +105,7 @@ class Cloud(base.ServersTestBase):
     @classmethod
     @contextlib.contextmanager
     def running(cls) -> Iterator[Self]:
-        """Run one outside a test runner."""
+        """Start a cloud outside a test runner, and stop it afterwards."""
         cloud = cls('setUp')
         try:
             cloud.setUp()
@@ -154,9 +156,9 @@ class Cloud(base.ServersTestBase):
         self._patch(
             'nova.scheduler.client.report.SchedulerReportClient.'
             'get_allocations_for_provider_tree',
-            _unless_unread,
+            _allocations_if_needed,
         )
-        # A test makes the passes that it wants.
+        # Tests run the balancer by hand, so its timer must never fire.
         self._patch('nova_epyc.virt.homes.balancer.Balancer.interval', 86400)
 
     def _patch(self, name: str, value: object) -> None:
@@ -213,6 +215,7 @@ class Cloud(base.ServersTestBase):
     def add_host(
         self, name: str, machine: machine.Machine, cell: str | None = None
     ) -> hypervisor.Hypervisor:
+        """Start nova-compute on a machine, and return its fake libvirt."""
         self.hypervisors[name] = hypervisor.Hypervisor(
             name, machine, self.hypervisors
         )
@@ -263,7 +266,7 @@ class Cloud(base.ServersTestBase):
             setattr(driver, method, bound)
 
         def cleanup_resize(*args: Any) -> None:
-            # It tells a resize in place from a move by this option.
+            # Nova reads this option to tell a same-host resize from a move.
             with self._conf_lock:
                 self.flags(host=name)
                 type(driver)._cleanup_resize(driver, *args)
@@ -272,7 +275,7 @@ class Cloud(base.ServersTestBase):
 
     @contextlib.contextmanager
     def _configured_as(self, machine: machine.Machine) -> Iterator[None]:
-        """All computes share one nova.conf, so they take turns with it."""
+        """Put a machine's CPU sets in the nova.conf that computes share."""
         with self._conf_lock:
             last, self._configured = self._configured, machine
             sets = machine.dedicated, machine.shared
@@ -301,7 +304,7 @@ class Cloud(base.ServersTestBase):
             )
 
     def host_topology(self, name: str) -> Any:
-        """Nova's accounting of a host, as a ``NUMATopology``."""
+        """Return Nova's accounting of a host, as a ``NUMATopology``."""
         stored = self.compute_node(name).numa_topology
         return objects.NUMATopology.obj_from_db_obj(stored)
 
@@ -365,7 +368,7 @@ class Cloud(base.ServersTestBase):
     def boot_many(
         self, flavor: str, count: int, image: str | None = None, **fields: Any
     ) -> list[Json]:
-        """One multi-create."""
+        """Create servers in one request, and return them once settled."""
         reservation = self.create(
             flavor,
             image,
@@ -378,7 +381,7 @@ class Cloud(base.ServersTestBase):
         return [self.settled(s) for s in self.api.get_servers(False, query)]
 
     def settled(self, server: Json) -> Json:
-        """The server, once Nova has no work in hand for it."""
+        """Wait until a server has no task, and return it."""
 
         def poll() -> Json | None:
             if self._is_busy(server['id']):
@@ -398,6 +401,7 @@ class Cloud(base.ServersTestBase):
         return False
 
     def wait_for(self, poll: Callable[[], T | None], what: str) -> T:
+        """Call ``poll`` until it returns a true value, and return that."""
         deadline = time.monotonic() + _TIMEOUT
         pause = 0.05
         while not (found := poll()):
@@ -424,7 +428,7 @@ class Cloud(base.ServersTestBase):
         )
 
     def instance(self, server: Json) -> Any:
-        """Nova's own record of a server."""
+        """Return the ``Instance`` that Nova stores for a server."""
         mapping = objects.InstanceMapping.get_by_instance_uuid(
             self.ctxt, server['id']
         )
@@ -434,6 +438,6 @@ class Cloud(base.ServersTestBase):
             )
 
     def xml(self, server: Json) -> str:
-        """The XML that libvirt was last given for a server."""
+        """Return the XML that libvirt was last given for a server."""
         host = self.api.get_server(server['id'])['OS-EXT-SRV-ATTR:host']
         return self.hypervisors[host].domains()[server['id']]

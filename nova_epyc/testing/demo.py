@@ -16,21 +16,30 @@ HOSTS = ('epyc-1', 'epyc-2')
 
 @dataclasses.dataclass(frozen=True)
 class Booted:
+    """A server that has booted: its host, its CPUs and its libvirt XML."""
+
     host: str
     guest: picture.Occupant
     xml: str
 
 
-class _StockCloud(cloud.Cloud):
+class _Cloud(cloud.Cloud):
+    SHORTCUTS = True
+
+
+class _StockCloud(_Cloud):
     EPYC_INSTALLED = False
 
 
 def run(
     servers: Mapping[str, tuple[int, int, str]], *, stock: bool
 ) -> dict[str, Booted]:
-    """Boot servers in order, each given as vCPUs, cells and level."""
+    """Boot servers in order on a new cloud, and return them by name.
+
+    :param servers: The vCPUs, cells and ``hw:l3_pinning`` of each, by name.
+    """
     booted = {}
-    with (_StockCloud if stock else cloud.Cloud).running() as nova:
+    with (_StockCloud if stock else _Cloud).running() as nova:
         for host in HOSTS:
             nova.add_host(host, machine.reference())
         for name, (vcpus, cells, level) in servers.items():

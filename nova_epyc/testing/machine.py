@@ -17,7 +17,7 @@ EPYC_DRIVER = 'epyc.EpycDriver'
 STOCK_DRIVER = 'libvirt.LibvirtDriver'
 ADDRESS_BITS = 48
 
-# Each with a feature that the generation before it lacks.
+# Each CPU model, with one feature that the model before it lacks.
 _MODELS = {
     'EPYC': 'sha-ni',
     'EPYC-Rome': 'clwb',
@@ -30,6 +30,8 @@ _MODELS = {
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
+    """The hardware and the configuration of one simulated compute node."""
+
     host: model.Host
     #: ``cpu_dedicated_set`` and ``cpu_shared_set``; 0 leaves one unset.
     dedicated: Mask = 0
@@ -41,17 +43,18 @@ class Machine:
     reports_l3: bool = True
     #: The memory encryption that the kernel has on, such as ``sev-es``.
     sev: tuple[str, ...] = ()
-    #: Replaces the domain capabilities' own ``<cpu>``, given a whole document.
+    #: Real domain capabilities, whose ``<cpu>`` replaces the simulated one.
     domain_capabilities: str | None = None
     #: A ``HostPCIDevicesInfo`` of Nova's fake libvirt.
     pci: Any = None
 
     def but(self, **changes: Any) -> 'Machine':
+        """Return a copy of the machine with some fields changed."""
         return dataclasses.replace(self, **changes)
 
 
 def of_host(host: model.Host, kept: str | None = None) -> Machine:
-    """A machine whose CPUs are all either shared or dedicated.
+    """Return a machine whose CPUs are all either shared or dedicated.
 
     :param kept: The shared CPUs, as a cpulist. The default is the first L3
         domain of each socket.
@@ -64,12 +67,12 @@ def of_host(host: model.Host, kept: str | None = None) -> Machine:
 
 
 def named(name: str, kept: str | None = None, **kwargs: Any) -> Machine:
-    """A machine of a known part. See ``topology.parts.named``."""
+    """Return a machine with a known EPYC part, such as ``2x7742``."""
     return of_host(parts.named(name, **kwargs), kept)
 
 
 def reference() -> Machine:
-    """The 2 x EPYC 7742 host of SUSE and AMD's tuning guide."""
+    """Return the 2 x EPYC 7742 host of SUSE and AMD's tuning guide."""
     return named('2x7742', memory_gib=256, huge_pages=200)
 
 
@@ -81,7 +84,7 @@ def _add(parent: Any, tag: str, text: object = None, **values: object) -> Any:
 
 
 def host_element(machine: Machine, offline: Mask = 0) -> Any:
-    """The ``<host>`` of libvirt's capabilities."""
+    """Build the ``<host>`` of libvirt's capabilities for a machine."""
     host, generation = machine.host, machine.host.generation
     root = etree.Element('host')
     _add(root, 'uuid', '00000000-0000-4000-8000-000000000000')
@@ -135,7 +138,7 @@ def host_element(machine: Machine, offline: Mask = 0) -> Any:
 
 
 def domain_cpu_element(machine: Machine) -> Any:
-    """The ``<cpu>`` of libvirt's domain capabilities."""
+    """Build the ``<cpu>`` of libvirt's domain capabilities for a machine."""
     if machine.domain_capabilities:
         return etree.XML(machine.domain_capabilities.encode()).find('cpu')
     generation = machine.host.generation

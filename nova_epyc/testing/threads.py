@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What Nova's test fixtures lack to run a whole cloud on many threads."""
+"""Makes Nova's test fixtures safe for a whole cloud on many threads."""
 
 import _thread
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from oslo_db.sqlalchemy import enginefacade
 
 from nova_epyc.testing import hypervisor
 
-# Each loops over, or changes, a fake libvirt's dictionaries of domains.
+# The methods that loop over, or change, a fake libvirt's tables of domains.
 _DOMAIN_METHODS = (
     (fakelibvirt.Connection, '_mark_not_running'),
     (fakelibvirt.Connection, '_mark_running'),
@@ -31,12 +31,13 @@ _DOMAIN_METHODS = (
 
 
 def native() -> bool:
+    """Tell whether this process runs on native threads, not on eventlet."""
     # Nova 31 has eventlet alone, and no way to ask.
     return not getattr(monkey_patch, 'is_patched', lambda: True)()
 
 
 def prepare(case: Any) -> None:
-    """Set a test case up."""
+    """Let a test case's services use its databases and libvirt at once."""
     _separate_cells(case)
     _separate_transactions(case)
     if native():
@@ -60,9 +61,10 @@ def _separate_cells(case: Any) -> None:
 
 
 def _separate_transactions(case: Any) -> None:
-    """Each SQLite database has one connection, which all threads share.
+    """Let only one database transaction run at a time.
 
-    One thread's commit would otherwise keep what another then rolls back.
+    Threads share the one connection of an in-memory SQLite database, so one
+    thread's commit would keep what another then rolls back.
     """
     lock = threading.RLock()
     manager = enginefacade._TransactionContextManager
@@ -97,6 +99,6 @@ def _prepare_native(case: Any) -> None:
         case.patch(owner, name, in_turn()(getattr(owner, name)))
 
     if metadata.version('nova').startswith('32.'):
-        # It has threads for its API and scheduler alone. Its compute, which
-        # here shares their process, deep-copies a lock.
+        # Nova 32 supports threads only in its API and scheduler. Its compute,
+        # which here shares their process, deep-copies a lock.
         copyreg.pickle(_thread.LockType, lambda _: (threading.Lock, ()))

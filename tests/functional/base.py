@@ -25,7 +25,7 @@ GIB = 1024
 
 
 def l3(level, **specs):
-    """A pinned flavor's extra specs. ``numa_nodes`` means hw:numa_nodes."""
+    """Return a pinned flavor's extra specs. Each keyword gets ``hw:``."""
     extra = {f'hw:{name}': value for name, value in specs.items()}
     return {**PINNED, 'hw:l3_pinning': level, **extra}
 
@@ -36,12 +36,12 @@ def _small(part, kept=None, **kwargs):
 
 
 def rome(**kwargs):
-    """Two sockets of 4 CCXs of 4 cores. The first of each is shared."""
+    """Return a machine with 2 x 4 CCXs of 4 cores; 2 x 1 are shared."""
     return _small(parts.Part('rome', 2, 4), **kwargs)
 
 
 def milan(**kwargs):
-    """Two sockets of 4 CCXs of 8 cores. The first of each is shared."""
+    """Return a machine with 2 x 4 CCXs of 8 cores; 2 x 1 are shared."""
     return _small(parts.Part('milan', 4, 8), **kwargs)
 
 
@@ -73,7 +73,7 @@ class TestCase(cloud.Cloud):
             self._keep_xml(pathlib.Path(directory))
 
     def _keep_xml(self, directory):
-        """The lab gives real libvirt every shape that a test starts."""
+        """Save the XML of started guests, for the lab's real libvirt."""
         run = hypervisor.Domain.run
 
         def keep(domain, flags=0):

@@ -17,7 +17,7 @@ class Outcome(NamedTuple):
 
 
 def flavor(vcpus, level='ccx', *more):
-    """A pinned flavor, as the command line takes it."""
+    """Return a pinned flavor, as the command line takes it."""
     specs = 'hw:cpu_policy=dedicated', f'hw:l3_pinning={level}'
     return ','.join((f'vcpus={vcpus}', *specs, *more))
 
@@ -37,7 +37,7 @@ class Mixin:
         return json.loads(self.text(*argv, '-f', 'json', status=status))
 
     def assert_fails(self, cause, *argv):
-        """It must print nothing but one line, which names the cause."""
+        """Check that a command fails with one line, which names the cause."""
         status, out, err = self.cli(*argv)
         self.assertEqual((main.FAILED, ''), (status, out), err)
         self.assertEqual(1, len(err.splitlines()), err)
