@@ -1,2 +1,2 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What an earlier release stored, and the script that recorded it."""
+"""What earlier releases stored, and the script that records one."""
