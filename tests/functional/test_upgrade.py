@@ -162,10 +162,16 @@ class UpgradeCases:
     def _check_live_migration(self, server, guest):
         server, status = self.live_migrate(server)
         self.assertEqual(('completed', 'new'), (status, base.host_of(server)))
-        self._assert_same_kind(server, guest)
         self._assert_same(
             server, guest, 'shape', 'cells', 'distances', 'features'
         )
+        old, new = oracle.Domain(guest['xml']), self.domain(server)
+        self.assertEqual(
+            old.root.findtext('cpu/model'), new.root.findtext('cpu/model')
+        )
+        if not guest['numa_topology']:
+            # Its home stays behind, and the new host chooses another later.
+            self.assertLessEqual(new.runs_on, oracle.cpulist(self.NEW_SHARED))
 
     def publish_old_map(self):
         self._publish_as_old(self.computes['old'].driver)
