@@ -125,7 +125,8 @@ def pinned_cpus(machine: machines.Machine) -> set[int]:
     """Return the CPUs that a host tells the scheduler are taken."""
     [(topology,)] = _query(
         'nova_cell1',
-        'SELECT numa_topology FROM compute_nodes WHERE host = %s',
+        'SELECT numa_topology FROM compute_nodes '
+        'WHERE host = %s AND NOT deleted',
         machine.name,
     )
     return {cpu for c in _numa_cells(topology) for cpu in c['pinned_cpus']}
