@@ -69,5 +69,5 @@ CONF.register_opts(OPTS, group=GROUP)
 
 
 def list_opts() -> list[tuple[cfg.OptGroup, list[cfg.Opt]]]:
-    """For oslo-config-generator."""
+    """Return the options, for oslo-config-generator."""
     return [(GROUP, OPTS)]

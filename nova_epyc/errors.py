@@ -3,7 +3,7 @@
 
 
 class Error(Exception):
-    """The base of them all. Show the message, never a traceback."""
+    """An error of nova-epyc. Show its message, never a traceback."""
 
 
 class InputError(Error):

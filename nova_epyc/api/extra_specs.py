@@ -99,7 +99,6 @@ _CONTROLLER = (
 SEAM = base.Seam(
     'extra specs',
     (
-        base.Point('nova.exception:ValidationError'),
         base.Point(
             'nova.api.openstack.common:get_flavor', 'context flavor_id'
         ),

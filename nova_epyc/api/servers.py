@@ -35,8 +35,8 @@ def _check(flavor: Any, image: Any) -> None:
         raise exception.InvalidRequest(str(error)) from None
 
 
-def _adopt(flavor: Any) -> Any:
-    """The flavor to store with a new or resized server.
+def _checked_and_expanded(flavor: Any) -> Any:
+    """Return the flavor to store with a new or resized server.
 
     A key of ours that cannot be honoured is refused: it may ask for isolation
     or encryption. An unknown key asks us for nothing, and stock Nova boots it.
@@ -59,7 +59,9 @@ def _create(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    return original(api, context, _adopt(flavor), *args, **kwargs)
+    return original(
+        api, context, _checked_and_expanded(flavor), *args, **kwargs
+    )
 
 
 def _base_options(
@@ -94,7 +96,7 @@ def _resize(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 def _get_flavor(original: Original, *args: Any, **kwargs: Any) -> Any:
     flavor = original(*args, **kwargs)
-    return _adopt(flavor) if _resizing.get() else flavor
+    return _checked_and_expanded(flavor) if _resizing.get() else flavor
 
 
 def _router(original: Original, *args: Any, **kwargs: Any) -> None:
@@ -108,12 +110,6 @@ SEAM = base.Seam(
     'API',
     (
         *convert.SEAM.points,
-        *encryption.SEAM.points,
-        base.Point('nova.exception:InvalidRequest'),
-        base.Point('nova.objects.flavor:Flavor.name'),
-        base.Point(
-            'nova.objects.image_meta:ImageMeta.from_dict', 'image_meta'
-        ),
         base.Point(
             'nova.api.validation.extra_specs.base:ExtraSpecValidator',
             'name description value',
@@ -121,6 +117,7 @@ SEAM = base.Seam(
         base.Point(
             'nova.api.validation.extra_specs.base:ExtraSpecValidator.validate',
             'self name value',
+            receives=True,
         ),
         base.Point('nova.api.wsgi:Router.__init__', 'self', _router),
         base.Point(

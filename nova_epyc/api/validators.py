@@ -20,7 +20,9 @@ class _Validator(base.ExtraSpecValidator):
             value={'type': key.type, 'description': key.values},
         )
 
-    def validate(self, name: str, value: str) -> None:
+    def validate(
+        self, name: str, value: str, *args: Any, **kwargs: Any
+    ) -> None:
         extra_specs.check({name: value})
 
 

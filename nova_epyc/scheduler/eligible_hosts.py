@@ -5,9 +5,9 @@
   candidates, and those might otherwise all be stock hosts.
 * A forced host must have a host map. A forced boot skips every filter, and
   our trait stays in Placement after the driver is switched off.
-* ``NUMATopologyFilter`` may stay enabled beside ours. It knows only the
-  flavor's own number of cells, and would refuse every host on which
-  ``hw:numa_max_nodes`` gives a guest more.
+* ``NUMATopologyFilter`` may stay enabled beside ours. It knows only the cells
+  that the flavor and the image ask for, and would refuse hosts on which a
+  guest gets others.
 """
 
 from collections.abc import Callable
@@ -92,7 +92,8 @@ def _numa_host_passes(
 ) -> bool:
     with base.failing_open('read the flavor'):
         request = fitting.request_of(spec_obj)
-        if request and request.spec.max_nodes and _our_filter_is_enabled():
+        chosen = request and (request.spec.max_nodes or request.flavor_numa)
+        if chosen and _our_filter_is_enabled():
             return True
     return original(host_filter, host_state, spec_obj, *args, **kwargs)
 
@@ -105,8 +106,6 @@ SEAM = base.Seam(
     'eligible hosts',
     (
         *convert.SEAM.points,
-        base.Point('nova.scheduler.request_filter:ALL_REQUEST_FILTERS.append'),
-        base.Point('nova.objects.request_spec:RequestSpec.root_required'),
         base.Point(
             'nova.scheduler.host_manager:HostManager.get_filtered_hosts',
             'self hosts spec_obj',

@@ -131,15 +131,12 @@ SEAM = base.Seam(
         base.Point(
             'nova.scheduler.rpcapi:SchedulerAPI.select_destinations',
             'self ctxt spec_obj instance_uuids',
+            receives=True,
         ),
         base.Point(
             f'{base.PLACEMENT}.get_allocation_candidates',
             'self context resources',
             _get_allocation_candidates,
-        ),
-        base.Point(
-            'nova.scheduler.utils:ResourceRequest.__init__',
-            sets='_limit cpu_pinning_requested',
         ),
     ),
 )

@@ -30,19 +30,21 @@ class EpycWeigher(weights.BaseHostWeigher):
     minval = 0.0
     maxval = 1.0
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         base.install(patches.SEAMS)
         self._options = conf.CONF.epyc
 
-    def weight_multiplier(self, host_state: Any) -> float:
+    def weight_multiplier(
+        self, host_state: Any, *args: Any, **kwargs: Any
+    ) -> float:
         return _multiplier(host_state, self._options.weight_multiplier)
 
-    def _weigh_object(self, host_state: Any, spec_obj: Any) -> float:
+    def _weigh_object(self, *args: Any, **kwargs: Any) -> float:
         raise NotImplementedError('a rank needs all the hosts')
 
     def weigh_objects(
-        self, weighed: Sequence[Any], spec_obj: Any
+        self, weighed: Sequence[Any], spec_obj: Any, *args: Any, **kwargs: Any
     ) -> list[float]:
         hosts = [each.obj for each in weighed]
         if request := fitting.pinning_request(spec_obj):

@@ -25,11 +25,6 @@ _STATS = 'nova.pci.stats:PciDeviceStats'
 SEAM = base.Seam(
     'affinity',
     (
-        base.Point('nova.exception:PciDeviceRequestFailed'),
-        base.Point('nova.objects.instance_numa:InstanceNUMACell'),
-        base.Point(
-            'nova.objects.instance_pci_requests:InstancePCIRequest.obj_clone'
-        ),
         base.Point(
             'nova.virt.hardware:_numa_cells_support_network_metadata',
             'host_topology chosen_host_cells network_metadata',
@@ -58,7 +53,7 @@ def of(
     pci_stats: Any,
     provider_mapping: Any = None,
 ) -> cells.Affinity | None:
-    """The rule for a guest, or None if any nodes will do equally well.
+    """Return the nodes that a guest needs or prefers, or None for any.
 
     :param networks: The guest's ``NetworkMetadata``, or None.
     """
@@ -90,7 +85,7 @@ def of(
 
 
 class _Host:
-    """One host, as one guest's devices and networks see it."""
+    """Asks Nova which nodes of a host suit a guest's devices and networks."""
 
     def __init__(
         self, topology: Any, networks: Any, stats: Any, mapping: Any
@@ -146,7 +141,7 @@ class _Host:
         return True
 
     def _network_tallies(self) -> Iterator[rules.Tally]:
-        """A network that is local to any node needs one of those nodes."""
+        """Yield, for each network that is local to some nodes, those nodes."""
         if not self._networks:
             return
         local = {
@@ -172,7 +167,7 @@ def _policy(request: Any) -> str:
 
 
 def _local(request: Any) -> Any:
-    """The same request, content only with a device on the guest's nodes."""
+    """Return a PCI request that takes only devices on the guest's nodes."""
     if _policy(request) not in pci.LENIENT:
         return request
     strict = request.obj_clone()

@@ -1,10 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """Checks that a part of Nova looks as expected, and wraps it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 import contextlib
 import dataclasses
-import dis
 import functools
 from importlib import metadata
 import inspect
@@ -34,7 +33,7 @@ def nova_version() -> str:
 
 @contextlib.contextmanager
 def failing_open(what: str) -> Iterator[None]:
-    """Logs and drops any error of a patch's own extra work.
+    """Log and drop any error of a patch's own extra work.
 
     Never put a call of Nova's original function inside it.
     """
@@ -46,38 +45,39 @@ def failing_open(what: str) -> Iterator[None]:
 
 @dataclasses.dataclass(frozen=True)
 class Point:
-    """A name in Nova that we depend on."""
+    """A function of Nova that nova-epyc wraps, overrides or calls."""
 
     #: ``module:attribute.attribute``
     path: str
-    #: The first parameters of a function, in order, separated by spaces.
-    parameters: str | None = None
-    #: Is called in its place, with the original as an extra first argument.
+    #: The first parameters of the function, in order, separated by spaces.
+    parameters: str = ''
+    #: Runs in place of the function, which it gets as an extra first argument.
     wrapper: Callable[..., Any] | None = None
-    #: The attributes that a method sets, separated by spaces.
-    sets: str = ''
+    #: Whether nova-epyc only receives the arguments, as an override does.
+    receives: bool = False
 
     def fault(self) -> str | None:
+        """Return why the installed Nova does not fit, or None if it does."""
         try:
-            target = pkgutil.resolve_name(self.path)
-        except (AttributeError, ImportError) as error:
+            signature = inspect.signature(pkgutil.resolve_name(self.path))
+        except (AttributeError, ImportError, TypeError) as error:
             return f'{self.path} is missing ({error})'
-        if self.parameters is None and not self.sets:
-            return None
-        if not callable(target):
-            return f'{self.path} is not a function'
-        if unset := [a for a in self.sets.split() if not _sets(target, a)]:
-            return f'{self.path} does not set {", ".join(unset)}'
-        expected = (self.parameters or '').split()
-        found = list(inspect.signature(target).parameters)
+        expected, found = self.parameters.split(), list(signature.parameters)
         if found[: len(expected)] != expected:
             return (
                 f'{self.path} takes ({", ".join(found)}), not '
                 f'({", ".join(expected)}, ...)'
             )
+        # Wrappers and overrides pass on what they do not know. A call cannot.
+        if not (self.wrapper or self.receives):
+            try:
+                signature.bind(*expected)
+            except TypeError as error:
+                return f'{self.path} is {error}'
         return None
 
     def wrap(self) -> None:
+        """Put the wrapper in place, unless it is there already."""
         wrapper = self.wrapper
         module, _, dotted = self.path.partition(':')
         parents, _, name = dotted.rpartition('.')
@@ -96,33 +96,17 @@ class Point:
         setattr(owner, name, staticmethod(wrapped) if static else wrapped)
 
 
-def _sets(method: Callable[..., Any], attribute: str) -> bool:
-    """Reads its byte code, since there is no instance at start-up."""
-    code = getattr(inspect.unwrap(method), '__code__', None)
-    return code is not None and any(
-        (step.opname, step.argval) == ('STORE_ATTR', attribute)
-        for step in dis.get_instructions(code)
-    )
-
-
-def names(listed: Mapping[str, str]) -> tuple[Point, ...]:
-    """Points that only have to exist: by module, separated by spaces."""
-    return tuple(
-        Point(f'{module}:{name}')
-        for module, text in listed.items()
-        for name in text.split()
-    )
-
-
 @dataclasses.dataclass(frozen=True)
 class Seam:
+    """The functions of Nova that one module depends on."""
+
     name: str
     points: tuple[Point, ...]
     #: Whatever else installing takes. It must be harmless to repeat.
     finish: Callable[[], None] | None = None
 
     def check(self) -> None:
-        """:raises SeamError: if the installed Nova does not fit."""
+        """Raise SeamError if the installed Nova does not fit."""
         if faults := [f for point in self.points if (f := point.fault())]:
             raise errors.SeamError(
                 f'The {self.name} seam of nova-epyc does not fit Nova '
@@ -140,7 +124,7 @@ class Seam:
 
 
 def install(seams: Sequence[Seam]) -> None:
-    """Install all of them or, if one does not fit, none."""
+    """Install all the seams or, if one does not fit, none."""
     for seam in seams:
         seam.check()
     for seam in seams:

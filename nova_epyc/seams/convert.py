@@ -25,22 +25,22 @@ _SMALL_PAGE_KIB = 4
 
 
 def field(obj: Any, name: str) -> Any:
-    """A field of a Nova object, or None if it is unset."""
+    """Return a field of a Nova object, or None if it is unset."""
     return getattr(obj, name) if obj is not None and name in obj else None
 
 
 def extra_specs(flavor: Any) -> Mapping[str, str]:
-    """Those that count. nova-api alone refuses a bad value of ours."""
+    """Return a flavor's extra specs, less nova-epyc's unusable ones."""
     return our_keys.usable(field(flavor, 'extra_specs') or {})
 
 
 def spec_of(flavor: Any) -> our_keys.Spec:
-    """What a flavor asks of us. Every service tells our guests by this."""
+    """Return what a flavor asks of nova-epyc."""
     return our_keys.read(field(flavor, 'extra_specs') or {})
 
 
 def _image(image_meta: Any) -> Any:
-    """Nova passes None, or an object without properties, for no image."""
+    # Nova passes None, or an object without properties, for no image.
     if field(image_meta, 'properties') is None:
         return objects.ImageMeta(properties=objects.ImageMetaProps())
     return image_meta
@@ -90,7 +90,7 @@ def pins_cpus(instance_topology: Any) -> bool:
 
 
 def host_topology(compute_node: Any) -> Any:
-    """The ``NUMATopology`` of a ``ComputeNode``, or None."""
+    """Return the ``NUMATopology`` of a ``ComputeNode``, or None."""
     stored = field(compute_node, 'numa_topology')
     return objects.NUMATopology.obj_from_db_obj(stored) if stored else None
 
@@ -100,7 +100,7 @@ def node_states(
     cpu_ratio: float | None = None,
     ram_ratio: float | None = None,
 ) -> tuple[state.NodeState, ...]:
-    """What is free in a ``NUMATopology``."""
+    """Return what is free on each node of a ``NUMATopology``."""
     return tuple(
         state.NodeState(
             cell.id,
@@ -176,7 +176,7 @@ def _pool(pages: Any) -> state.Pool:
 
 
 def wanted_topology(flavor: Any, image_meta: Any) -> Any:
-    """The ``InstanceNUMATopology`` that a guest asks of a host, or None."""
+    """Return the ``InstanceNUMATopology`` that a guest asks for, or None."""
     return hardware.numa_get_constraints(
         without_chosen_cells(flavor), _image(image_meta)
     )
@@ -194,9 +194,9 @@ def without_chosen_cells(flavor: Any) -> Any:
 def instance_topology(
     flavor: Any, image_meta: Any, assignment: Assignment
 ) -> Any:
-    """An assignment as the ``InstanceNUMATopology`` that Nova accounts for."""
+    """Convert an assignment to an ``InstanceNUMATopology``."""
     topology = wanted_topology(flavor, image_meta)
-    # Its policies are the same in every cell.
+    # The policies are the same in every cell.
     pattern = topology.cells[0]
     topology.cells = [pattern.obj_clone() for _ in assignment.cells]
     write(assignment, topology)
@@ -216,7 +216,7 @@ def write(assignment: Assignment, topology: Any) -> None:
 
 
 def assignment_of(topology: Any) -> Assignment:
-    """What an ``InstanceNUMATopology``, or None, says that a guest got."""
+    """Convert an ``InstanceNUMATopology``, or None, to an assignment."""
     if not topology:
         return Assignment()
     cells = tuple(
@@ -235,40 +235,6 @@ def assignment_of(topology: Any) -> Assignment:
     )
 
 
-_ATTRIBUTES = {
-    'flavor:Flavor': ('extra_specs', 'memory_mb', 'vcpus'),
-    'image_meta:ImageMeta': ('properties',),
-    'image_meta:ImageMetaProps': ('traits_required',),
-    'instance_numa:InstanceNUMACell': (
-        'cpu_pinning',
-        'cpu_thread_policy',
-        'cpuset_reserved',
-        'id',
-        'memory',
-        'pagesize',
-        'pcpuset',
-        'total_cpus',
-    ),
-    'instance_numa:InstanceNUMATopology': (
-        'cells',
-        'cpuset_reserved',
-        'emulator_threads_isolated',
-        'emulator_threads_policy',
-    ),
-    'numa:NUMACell': (
-        'cpu_usage',
-        'cpuset',
-        'id',
-        'memory',
-        'memory_usage',
-        'mempages',
-        'pcpuset',
-        'pinned_cpus',
-    ),
-    'numa:NUMAPagesTopology': ('reserved', 'size_kb', 'total', 'used'),
-    'numa:NUMATopology': ('cells', 'obj_from_db_obj'),
-}
-
 SEAM = base.Seam(
     'objects',
     (
@@ -278,11 +244,6 @@ SEAM = base.Seam(
         base.Point(
             'nova.virt.hardware:get_realtime_cpu_constraint',
             'flavor image_meta',
-        ),
-        *(
-            base.Point(f'nova.objects.{owner}.{name}')
-            for owner, names in _ATTRIBUTES.items()
-            for name in names
         ),
     ),
 )

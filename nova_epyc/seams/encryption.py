@@ -58,12 +58,3 @@ def check_expanded(extra_specs: Mapping[str, str]) -> None:
             'would not be encrypted; install nova-epyc for nova-api, then '
             'create or resize the server again'
         )
-
-
-SEAM = base.Seam(
-    'encryption',
-    (
-        base.Point('nova.objects.flavor:Flavor.obj_clone', 'self'),
-        base.Point('nova.objects.flavor:Flavor.obj_reset_changes', 'self'),
-    ),
-)

@@ -77,9 +77,3 @@ def _source_map(context: Any, instance: Any) -> hostmap.HostMap:
         if text := (source.stats or {}).get(hostmap.STATS_KEY):
             return hostmap.decode(text)
     return hostmap.HostMap(host=None)
-
-
-SEAM = base.Seam(
-    'running guests',
-    (base.Point('nova.objects:ComputeNode.get_by_host_and_nodename'),),
-)

@@ -55,7 +55,8 @@ def _build(
 
 
 def _deallocate(manager: Any, context: Any, instance: Any) -> bool:
-    """With no host left to try, Nova's way leaves the allocation behind."""
+    """Free an instance's allocation, and tell whether that worked."""
+    # With no host left to try, Nova's reschedule would leave it behind.
     with base.failing_open('free the allocation of a lost claim'):
         return bool(
             manager.reportclient.delete_allocation_for_instance(

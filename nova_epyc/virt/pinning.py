@@ -36,6 +36,7 @@ def _test_numa_topology(
     """Set ``claimed_numa_topology``, or return why the guest does not fit."""
 
     def test(node: Any) -> str | None:
+        node = claim.tracker.driver.epyc_gaps.closed(node)
         return _test(
             claim,
             node,
@@ -91,9 +92,7 @@ def _fit(
 ) -> Assignment | Refusal:
     if claim.migration and claim.migration.is_live_migration:
         request = running.live_request(claim.context, claim.instance, request)
-    topology = convert.host_topology(
-        claim.tracker.driver.epyc_gaps.closed(node)
-    )
+    topology = convert.host_topology(node)
     nodes = convert.node_states(
         topology,
         convert.field(limit, 'cpu_allocation_ratio'),
@@ -129,15 +128,6 @@ SEAM = base.Seam(
             'nova.compute.claims:Claim._test_numa_topology',
             'self compute_node limit',
             _test_numa_topology,
-        ),
-        base.Point(
-            'nova.compute.claims:Claim.__init__',
-            'self context instance nodename tracker compute_node pci_requests',
-            sets='_pci_requests',
-        ),
-        base.Point(
-            'nova.compute.claims:MoveClaim.__init__',
-            'self context instance nodename flavor image_meta',
         ),
     ),
 )

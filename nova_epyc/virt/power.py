@@ -7,6 +7,7 @@ are free to run in other guests' units.
 """
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from nova.compute import vm_states
 from nova.virt import hardware
@@ -20,7 +21,7 @@ class PowerApi(api.API):
     #: Reads what the instances hold of this host. The driver sets it.
     holdings: Callable[[], Iterable[Holding]] = tuple
 
-    def power_down_all_dedicated_cpus(self) -> None:
+    def power_down_all_dedicated_cpus(self, *args: Any, **kwargs: Any) -> None:
         if not conf.CONF.libvirt.cpu_power_management:
             return
         idle = set(hardware.get_cpu_dedicated_set() or ())

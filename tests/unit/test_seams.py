@@ -1,8 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 import ast
+import inspect
 import io
 import json
 import pathlib
+import pkgutil
+import re
 import unittest
 from unittest import mock
 
@@ -16,7 +19,6 @@ from nova_epyc.cmd import main
 import nova_epyc.scheduler.patches
 from nova_epyc.seams import base
 import nova_epyc.virt.patches
-from tests.unit import nova_names
 
 objects.register_all()
 
@@ -26,21 +28,25 @@ SERVICES = {
     'scheduler': nova_epyc.scheduler.patches.SEAMS,
     'virt': nova_epyc.virt.patches.SEAMS,
 }
+NOT_NOVAS = ('__init__', '_asdict', '_replace')
 
 
-def modules_of(service):
-    """A service's own modules, and those of ``seams`` that it loads."""
-    trees, waiting = {}, list((PACKAGE / service).rglob('*.py'))
-    while waiting:
-        path = waiting.pop()
-        if path not in trees:
-            trees[path] = ast.parse(path.read_text())
-            waiting += [
-                PACKAGE / 'seams' / f'{name.split(".")[2]}.py'
-                for _, name in nova_names.imports(trees[path])
-                if name.startswith('nova_epyc.seams.')
-            ]
-    return trees
+def points(service):
+    return [point for seam in SERVICES[service] for point in seam.points]
+
+
+def private_calls(service):
+    """Yield the private methods that a service calls and does not define."""
+    for path in (PACKAGE / service).rglob('*.py'):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        for node in nodes:
+            match node:
+                case ast.Call(ast.Attribute(owner, name)) if name[0] == '_':
+                    own = ast.unparse(owner) == 'self' and any(
+                        getattr(each, 'name', None) == name for each in nodes
+                    )
+                    if not (own or name in NOT_NOVAS):
+                        yield name
 
 
 def changed_claim():
@@ -85,56 +91,34 @@ class SeamTest(unittest.TestCase):
         with self.assertRaisesRegex(errors.SeamError, 'Gone is missing'):
             seam.install()
 
-    def test_an_attribute_that_a_method_sets(self):
-        def fault(sets):
-            path = 'nova.compute.claims:Claim.__init__'
-            return base.Point(path, sets=sets).fault()
-
-        self.assertIsNone(fault('instance _pci_requests'))
-        # It calls this one.
-        self.assertIn('does not set _claim_test', fault('_claim_test'))
-
-    def test_every_name_of_nova_is_checked_at_start_up(self):
-        missing = []
-        for service, seams in SERVICES.items():
-            points = [point for seam in seams for point in seam.points]
-            self.assertEqual([], [f for p in points if (f := p.fault())])
-            missing += [
-                f'{path.relative_to(PACKAGE)} needs {point} in '
-                f'{service}/patches.py: in _NAMES, or in one of the seams'
-                for path, tree in modules_of(service).items()
-                for point in nova_names.unchecked(tree, points)
-            ]
-        if missing:
-            self.fail('\n'.join(['Add these checks:', *sorted(missing)]))
-
-    def test_each_kind_of_unchecked_name_is_found(self):
-        tree = ast.parse(
-            'from nova import objects\n'
-            'from nova.exception import NotFound; NotFound\n'
-            'import nova.context\n'
-            'objects.Flavor.get_by_id(nova.context.get_context()).name\n'
-            'self.client.get_allocs_for_consumer, client.get, {}.get\n'
-            'claim._pci_requests, getattr(claim, "_test_pci"), self._host\n'
-            'self._ours = self._ours._asdict()\n'
-        )
-        points = [
-            base.Point('nova.objects:Flavor.get_by_id'),
-            base.Point('nova.exception:NotFound'),
-            base.Point('nova.context:get_context'),
-            base.Point(f'{base.PLACEMENT}.get_allocs_for_consumer'),
-            base.Point(f'{base.PLACEMENT}.get'),
-            base.Point('module:Claim._test_pci'),
-            base.Point('module:Claim.__init__', sets='_pci_requests'),
-            base.Point('module:Driver.__init__', sets='_host'),
-        ]
-        self.assertEqual([], list(nova_names.unchecked(tree, points)))
-        for point in points:
-            others = [each for each in points if each != point]
-            self.assertIn(
-                point.sets or point.path.removeprefix('module:Claim'),
-                ' '.join(nova_names.unchecked(tree, others)),
+    def test_every_private_method_of_nova_is_checked_at_start_up(self):
+        for service in SERVICES:
+            self.assertEqual(
+                [], [f for p in points(service) if (f := p.fault())]
             )
+            checked = {re.split('[.:]', p.path)[-1] for p in points(service)}
+            self.assertEqual(set(), set(private_calls(service)) - checked)
+
+    def test_each_signature_grows_in_turn(self):
+        """The check passes only where the new argument will be passed on."""
+        new = inspect.Parameter('grown', inspect.Parameter.KEYWORD_ONLY)
+        for point in {p for service in SERVICES for p in points(service)}:
+            old = inspect.signature(pkgutil.resolve_name(point.path))
+            kept = [
+                p for p in old.parameters.values() if p.kind != p.VAR_KEYWORD
+            ]
+            grown = old.replace(parameters=[*kept, new])
+            with mock.patch('inspect.signature', return_value=grown):
+                fault = point.fault()
+            if point.wrapper or point.receives:
+                self.assertIsNone(fault)
+            else:
+                self.assertIn("argument: 'grown'", fault)
+            if point.wrapper:
+                known = point.parameters.split() or ['self', 'first']
+                inspect.signature(point.wrapper).bind(
+                    'original', *known, 'positional', grown=True
+                )
 
     def test_upgrade_check(self):
         self.assertEqual((0, {}), self.upgrade_check())

@@ -17,13 +17,13 @@ _KEY = re.compile(r'(resources|trait)[\w-]*:(.*)')
 
 
 class Needs(NamedTuple):
-    """As Nova's ``ResourceRequest`` has it, with all groups taken as one."""
+    """The resources and traits of a guest, with all request groups as one."""
 
-    #: Each resource class, and how much of it.
+    #: Pairs of a resource class and its amount.
     amounts: tuple[tuple[str, int], ...] = ()
     required: frozenset[str] = frozenset()
     forbidden: frozenset[str] = frozenset()
-    #: The trait of the provider whose encryption slots will do.
+    #: The trait that a provider of encryption slots must have.
     encryption: str | None = None
 
 
@@ -38,7 +38,10 @@ def of(
     sizes: Mapping[str, int],
     thread_policy: str | None,
 ) -> Needs:
-    """:param sizes: By resource class, what the flavor's size comes to."""
+    """Return what a flavor and an image ask of Placement.
+
+    :param sizes: The flavor's size, by resource class.
+    """
     amounts, wanted = stated(extra_specs)
     # Extra specs override the size, but not how a policy divides the CPUs.
     overrides = (PCPU, VCPU) if sizes[PCPU] else ()
@@ -69,7 +72,7 @@ def encryption_trait(model: str) -> str:
 def stated(
     extra_specs: Mapping[str, str],
 ) -> tuple[dict[str, int], dict[str, set[str]]]:
-    """The ``resources:`` keys, and the ``trait:`` keys by their value."""
+    """Return the amounts of ``resources:`` keys, and traits by their value."""
     amounts: dict[str, int] = collections.defaultdict(int)
     wanted: dict[str, set[str]] = collections.defaultdict(set)
     for key, value in extra_specs.items():
@@ -87,7 +90,7 @@ def _encryption_model(
     extra_specs: Mapping[str, str],
     image: Mapping[str, str],
 ) -> str | None:
-    """Nova's name for the kind of encrypted memory, in any spelling."""
+    """Return Nova's name for the memory encryption asked for, or None."""
     if spec.sev:
         return spec.sev.nova_model
     said = extra_specs.get('hw:mem_encryption'), image.get('hw_mem_encryption')

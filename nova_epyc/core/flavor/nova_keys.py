@@ -57,7 +57,7 @@ def parse(
     image: Mapping[str, str] | None = None,
     disk_gib: int = 0,
 ) -> Request:
-    """Make a request.
+    """Make a request from a flavor's size and extra specs, and an image.
 
     :param image: Image properties; see ``IMAGE_KEYS``.
     :raises FlavorError: if a key is unreadable or contradicts another.
@@ -79,7 +79,7 @@ def parse(
 def _policies(
     specs: Mapping[str, str], image: Mapping[str, str]
 ) -> dict[str, str]:
-    """The CPU policy and the thread policy, once the image has had its say."""
+    """Return the CPU and thread policies of a flavor and an image together."""
     own = _choice(specs, 'hw:cpu_policy', *_POLICIES)
     images = _choice(image, 'hw_cpu_policy', *_POLICIES)
     if (own, images) in _IMAGE_MAY_NOT:
@@ -154,7 +154,7 @@ def _page_size(specs: Mapping[str, str]) -> int | None:
 
 
 def _cpu_policy(cpus: int, specs: Mapping[str, str]) -> str:
-    """``resources:PCPU`` and ``VCPU`` are another way to spell it."""
+    """Return the CPU policy, which ``resources:PCPU`` can also give."""
     amounts, _ = needs.stated(specs)
     pcpus, shared = amounts.get(needs.PCPU), amounts.get(needs.VCPU)
     if sum(map(bool, (specs['hw:cpu_policy'], pcpus, shared))) > 1:
@@ -168,7 +168,7 @@ def _cpu_policy(cpus: int, specs: Mapping[str, str]) -> str:
 
 
 def _thread_policy(specs: Mapping[str, str]) -> str | None:
-    """``trait:HW_CPU_HYPERTHREADING`` is another way to spell it."""
+    """Return the thread policy, which the SMT trait can also give."""
     policy, trait = specs['hw:cpu_thread_policy'], f'trait:{needs.SMT}'
     by_trait = {'forbidden': 'isolate', 'required': 'require'}.get(
         specs.get(trait, '')
@@ -232,7 +232,7 @@ def _numa(vcpus: int, memory_mib: int, specs: Mapping[str, str]) -> Numa:
 def _split(
     vcpus: int, memory_mib: int, count: int, specs: Mapping[str, str]
 ) -> list[tuple[Mask, int]]:
-    """Each cell's vCPUs and memory."""
+    """Return each cell's vCPUs and memory."""
     if 'hw:numa_cpus.0' not in specs and 'hw:numa_mem.0' not in specs:
         if vcpus % count or memory_mib % count:
             raise errors.FlavorError(

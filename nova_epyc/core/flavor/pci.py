@@ -9,25 +9,25 @@ from nova_epyc import errors
 
 ALIAS_KEY = 'pci_passthrough:alias'
 POLICIES = ('required', 'legacy', 'preferred', 'socket')
-#: Those that may give a guest a device that is on none of its nodes.
+#: The policies that may give a guest a device that is on none of its nodes.
 LENIENT = ('preferred', 'socket')
 
-#: Such as ``vendor_id`` and ``physical_network``, as sorted pairs.
+#: A device's tags, such as ``vendor_id``, as sorted pairs.
 Tags = tuple[tuple[str, str | None], ...]
 
 _ITEM = re.compile(r'\s*([^:]+?)\s*:\s*([0-9]{1,9})\s*')
 
 
 class DeviceRequest(NamedTuple):
-    """As Nova's ``InstancePCIRequest`` has it."""
+    """A request for PCI devices, like Nova's ``InstancePCIRequest``."""
 
     #: A device must have all the tags of one of these.
     specs: tuple[Tags, ...]
     devices: int = 1
     policy: str = 'legacy'
-    #: None for an SR-IOV port.
+    #: The name of the alias, or None for an SR-IOV port.
     alias: str | None = None
-    #: With PCI in Placement, its resource class and traits.
+    #: The resource class and traits, where PCI devices are in Placement.
     labels: frozenset[str] = frozenset()
 
     @property
@@ -40,7 +40,8 @@ class DeviceRequest(NamedTuple):
 
     @property
     def moves_live(self) -> bool:
-        """Nova unplugs a port, but an alias must say that it can move."""
+        """Whether Nova can live-migrate a guest that has these devices."""
+        # Nova unplugs a port, but an alias must say that it can move.
         return not self.alias or all(
             ('live_migratable', 'true') in spec for spec in self.specs
         )
@@ -49,9 +50,9 @@ class DeviceRequest(NamedTuple):
 def requests(
     extra_specs: Mapping[str, str], aliases: Mapping[str, DeviceRequest]
 ) -> tuple[DeviceRequest, ...] | None:
-    """What a flavor asks for, or None if it names an unknown alias.
+    """Return a flavor's PCI requests, or None if it names an unknown alias.
 
-    :raises FlavorError: if its keys cannot be read.
+    :raises FlavorError: if the flavor's PCI keys cannot be read.
     """
     if ALIAS_KEY not in extra_specs:
         return ()

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""All that the allocator and the guest code know of a guest."""
+"""The request: all that a flavor and an image ask of a host."""
 
 from collections.abc import Mapping, Sequence
 import dataclasses
@@ -45,7 +45,7 @@ class AnyPage(enum.IntEnum):
 
 
 class Cell(NamedTuple):
-    """A guest NUMA cell. Its masks are of vCPUs."""
+    """A guest NUMA cell. ``vcpus`` and ``pinned`` are masks of vCPUs."""
 
     vcpus: Mask
     pinned: Mask
@@ -66,7 +66,7 @@ class RecordedCell(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Numa:
-    """What Nova's own NUMA and pinning keys come to."""
+    """The NUMA topology that Nova's own keys ask for."""
 
     cells: tuple[Cell, ...] = ()
     thread_policy: str | None = None
@@ -113,7 +113,7 @@ class Hints(NamedTuple):
         return bool(self.sockets or self.cores)
 
     def allow(self, sockets: int, cores: int, threads: int) -> bool:
-        """Whether a shape, with so many cores per socket, obeys them."""
+        """Tell whether a shape obeys the keys. ``cores`` is per socket."""
         return (
             self.sockets in (0, sockets)
             and self.cores in (0, cores)
@@ -137,11 +137,11 @@ class Hints(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Running:
-    """What a live migration cannot change."""
+    """What a running guest was shown, which a live migration must keep."""
 
     cores_per_die: int
     threads: int
-    #: The distances between its cells, where they are known.
+    #: The distances between the guest's cells, where they are known.
     distances: tuple[tuple[int, ...], ...] | None = None
 
 
@@ -162,10 +162,10 @@ class Request:
     #: How many CPUs the guest owns already, if it moves with the same flavor.
     owned_now: int = 0
     one_vcpu_per_core: bool = False
-    #: The image's, where it names one.
+    #: The image's ``hw_machine_type``, if it has one.
     machine_type: str | None = None
     running: Running | None = None
-    #: For the command line. Nova's services ask Nova about devices.
+    #: The PCI requests. Only commands fill this in; the services ask Nova.
     device_requests: tuple[pci.DeviceRequest, ...] = ()
 
     def __hash__(self) -> int:
@@ -204,7 +204,7 @@ class Request:
 
     @property
     def most_threads(self) -> int:
-        """The threads shown for each core must divide this."""
+        """A number that the threads shown for each core must divide."""
         if self.mixed or self.one_vcpu_per_core:
             return 1
         return math.gcd(self.cell_size, self.share)
@@ -228,7 +228,7 @@ class Request:
 
     @functools.cached_property
     def splits(self) -> tuple['Request', ...]:
-        """It with each count of cells that a host may choose, fewest first."""
+        """The request with each allowed number of cells, fewest first."""
         most = min(self.spec.max_nodes or 0, self.vcpus)
         if self.running:
             return (self,)
@@ -268,7 +268,7 @@ class Request:
         return 1 if self.one_vcpu_per_core else host_threads
 
     def live(self, running: Running, pages: list[int | None]) -> 'Request':
-        """The request of a live migration, given each cell's page size."""
+        """Return the request of a live migration, given each page size."""
         cells = tuple(
             cell._replace(page_size=size)
             for cell, size in zip(self.cells, pages, strict=True)
@@ -280,7 +280,7 @@ class Request:
 def equal_cells(
     vcpus: int, memory_mib: int, count: int
 ) -> list[tuple[Mask, int]]:
-    """Each cell's vCPUs and memory, as Nova deals them out."""
+    """Return each cell's vCPUs and memory, as Nova divides them."""
     size = vcpus // count
     return [
         (((1 << size) - 1) << (size * index), memory_mib // count)
@@ -289,7 +289,7 @@ def equal_cells(
 
 
 def divisors(number: int) -> list[int]:
-    """Largest first."""
+    """Return the divisors of a number, largest first."""
     low = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
     return sorted({*low, *(number // n for n in low)}, reverse=True)
 
@@ -441,7 +441,7 @@ def _number(name: str, source: Mapping[str, str]) -> int:
 def read_hints(
     extra_specs: Mapping[str, str], image: Mapping[str, str]
 ) -> tuple[Hints, list[str]]:
-    """The hints, and the keys that they came from."""
+    """Return the CPU topology keys, and each as it was written."""
     found: dict[str, tuple[str, int]] = {}
     for prefix, source in (('hw:cpu_', extra_specs), ('hw_cpu_', image)):
         given = {
@@ -499,7 +499,7 @@ def _shares_divide(request: Request) -> bool:
 
 
 def _check_max_nodes(request: Request) -> None:
-    """The flavor's own keys are already checked. This is for the image's."""
+    # our_keys has checked the flavor's own keys, so these are the image's.
     most, count = request.spec.max_nodes, len(request.cells)
     if most and count > most:
         raise errors.FlavorError(

@@ -12,7 +12,7 @@ from nova_epyc import errors
 from nova_epyc.core.flavor import vocabulary
 from nova_epyc.core.topology import generations
 
-#: Nova has no key that starts so.
+#: Prefixes that no key of Nova has.
 _PREFIXES = ('hw:l3_', 'hw:epyc_')
 _KEYS: Mapping[str, vocabulary.Key[Any]] = {
     key.name: key for key in vocabulary.KEYS
@@ -28,12 +28,12 @@ _WORDS = (
 
 
 def is_ours(name: str) -> bool:
-    """Whether a key is one of ours, or was meant to be."""
+    """Tell whether a key is one of nova-epyc's, or was meant to be."""
     return name in _KEYS or name.strip().lower().startswith(_PREFIXES)
 
 
 def is_bad_value(name: str, value: object) -> bool:
-    """Whether this is one of our keys, with a value that it does not take."""
+    """Tell whether a key of nova-epyc has a value that it does not take."""
     try:
         if name in _KEYS:
             _KEYS[name].parse(value)
@@ -43,7 +43,7 @@ def is_bad_value(name: str, value: object) -> bool:
 
 
 def faults(extra_specs: Mapping[str, object]) -> list[str]:
-    """A message for each misspelled key and each bad value."""
+    """Return a message for each misspelled key and each bad value."""
     found = []
     for name in sorted(filter(is_ours, extra_specs)):
         if name not in _KEYS:
@@ -62,7 +62,7 @@ def faults(extra_specs: Mapping[str, object]) -> list[str]:
 
 
 def check(extra_specs: Mapping[str, object]) -> None:
-    """:raises FlavorError: naming each misspelled key and each bad value."""
+    """Raise FlavorError, naming each misspelled key and each bad value."""
     if found := faults(extra_specs):
         raise errors.FlavorError('; '.join(found))
 

@@ -33,7 +33,7 @@ class Level(enum.StrEnum):
 
     @property
     def owns_l3(self) -> bool:
-        """Whether it promises whole L3 domains."""
+        """Whether the level promises whole L3 domains."""
         return self in (Level.CCD, Level.CCX)
 
 
@@ -58,10 +58,12 @@ class Sev(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Key(Generic[T]):
+    """An extra spec, with its documentation and its parser."""
+
     name: str
     title: str
     description: str
-    #: Its values in words, to follow "must be".
+    #: The key's values in words, to follow "must be".
     values: str
     #: Reads trimmed, lower-case text, or raises KeyError or ValueError.
     convert: Callable[[str], T]
@@ -80,7 +82,7 @@ class Key(Generic[T]):
             ) from None
 
     def get(self, extra_specs: Mapping[str, str]) -> T | None:
-        """The key's value in a flavor, or None if it is unset."""
+        """Return the key's value in a flavor, or None if it is unset."""
         if self.name not in extra_specs:
             return None
         return self.parse(extra_specs[self.name])

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""All that a guest got of a host."""
+"""The assignment: all that a guest got on its host."""
 
 from collections.abc import Mapping
 import dataclasses
@@ -37,12 +37,12 @@ class AssignedCell:
 
     @property
     def floating(self) -> Mask:
-        """Its vCPUs that run on the node's shared CPUs."""
+        """The cell's vCPUs that run on the node's shared CPUs."""
         return self.vcpus & ~cpuset.of(self.pins)
 
     @property
     def pinned(self) -> Mask:
-        """The host CPUs of its pinned vCPUs."""
+        """The host CPUs of the cell's pinned vCPUs."""
         return cpuset.of(self.pins.values())
 
     @property
@@ -52,16 +52,18 @@ class AssignedCell:
 
 @dataclasses.dataclass(frozen=True)
 class Assignment:
-    #: Empty for a guest with no NUMA topology.
+    """The nodes, CPUs, memory and devices that a guest has on one host."""
+
+    #: The guest's NUMA cells, if it has a NUMA topology.
     cells: tuple[AssignedCell, ...] = ()
-    #: What it holds in Placement.
+    #: What the guest holds in Placement.
     needs: Needs = NOTHING
-    #: Whether a CPU of its fence runs its emulator thread.
+    #: Whether a CPU of the fence runs the emulator thread.
     isolated_emulator: bool = False
-    #: The unit that our allocator gave it; under ``auto``, the rung that it
-    #: reached. None where Nova chose, or where it is read from a record.
+    #: The unit that the allocator gave the guest, never ``auto``. None where
+    #: Nova chose the CPUs, or where they are read from Nova's record.
     level: Level | None = None
-    #: For each of its PCI devices, the index of its host's pool.
+    #: For each PCI device, the index of its pool on the host.
     devices: tuple[int, ...] = ()
 
     @property
@@ -86,10 +88,10 @@ class Assignment:
 
     @property
     def fenced(self) -> int:
-        """How many CPUs it leaves idle."""
+        """How many CPUs the guest leaves idle."""
         return max(self.fence.bit_count() - self.isolated_emulator, 0)
 
     def span(self, host: model.Host) -> int:
-        """How many L3 domains its pinned vCPUs are in."""
+        """Count the L3 domains that the guest's pinned vCPUs are in."""
         pinned = self.pinned
         return len([d for d in host.l3_domains if d.cpus & pinned])

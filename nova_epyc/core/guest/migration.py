@@ -17,10 +17,10 @@ def live_request(
     assignment: Assignment,
     shown: tuple[int, int] | None = None,
 ) -> Request:
-    """The request of a guest that must keep what it has been shown.
+    """Return the request of a guest that must keep what it was shown.
 
-    :param assignment: What it has on the source.
-    :param shown: Its cores per die and its threads, where Nova recorded them.
+    :param assignment: What the guest has on the source host.
+    :param shown: The cores per die and the threads, if Nova recorded them.
     """
     if not request.spec.pins_l3:
         return request

@@ -24,9 +24,9 @@ from nova_epyc.core.topology import model
 
 class Shape(NamedTuple):
     sockets: int
-    #: For each socket.
+    #: The dies of each socket.
     dies: int
-    #: For each die.
+    #: The cores of each die.
     cores: int
     threads: int
 
@@ -35,7 +35,7 @@ class Shape(NamedTuple):
         return math.prod(self)
 
     def apic_id(self, vcpu: int) -> int:
-        """Each level takes whole bits of the id."""
+        """Return a vCPU's APIC id, in which each level takes whole bits."""
         apic_id = shift = 0
         for count in reversed(self):
             vcpu, position = divmod(vcpu, count)
@@ -75,12 +75,12 @@ def _flavor_shapes(
 
 
 def spans_cells(request: Request, shape: Shape) -> bool:
-    """Whether a socket has vCPUs of more than one cell."""
+    """Tell whether a socket has vCPUs of more than one cell."""
     return request.cell_size % (shape.vcpus // shape.sockets) != 0
 
 
 def _explicit_shapes(request: Request, threads: int) -> Iterator[Shape]:
-    """Shapes of one die for each socket, best first.
+    """Yield the shapes of one die for each socket, best first.
 
     To keep sockets within cells matters more than to show threads.
     """
@@ -97,7 +97,7 @@ def _explicit_shapes(request: Request, threads: int) -> Iterator[Shape]:
 def _shapes_with_dies(
     request: Request, threads: int, run: int, most_per_die: float
 ) -> Iterator[Shape]:
-    """Best first: the most threads, then the largest die."""
+    """Yield shapes, best first: the most threads, then the largest die."""
     dies = [die for die in divisors(run) if die <= most_per_die]
     for shown, die in itertools.product(divisors(threads), dies):
         if die % shown == 0:
@@ -107,7 +107,7 @@ def _shapes_with_dies(
 
 
 def _socket_sizes(request: Request, die: int) -> list[int]:
-    """A socket for each cell, else smaller ones, else ones of several."""
+    """Return socket sizes, best first: a cell, a part of one, or several."""
     cell = request.cell_size
     sizes = sorted(
         (size for size in divisors(request.vcpus) if size % die == 0),
@@ -149,7 +149,7 @@ def of_pins(
 
 
 def of_cells(request: Request) -> Shape | None:
-    """A socket for each cell, for a guest whose vCPUs float.
+    """Return a shape of a socket for each cell, for floating vCPUs.
 
     None if the flavor or the image has its own shape, or allows no such one.
     Unequal cells get the largest sockets that fit them all.
@@ -170,7 +170,7 @@ def of_cells(request: Request) -> Shape | None:
 def shows_l3(
     host: model.Host, request: Request, assignment: Assignment
 ) -> bool:
-    """Whether the guest's dies stand for host L3 domains."""
+    """Tell whether the guest's dies stand for host L3 domains."""
     return request.shows_l3 and (
         request.spec.level is not Level.AUTO
         or owns(host, Level.CCX, assignment)
@@ -178,7 +178,7 @@ def shows_l3(
 
 
 def owns(host: model.Host, level: Level, assignment: Assignment) -> bool:
-    """Whether a guest's pins and fences are whole units."""
+    """Tell whether a guest's pins and fences are whole units."""
     if level is Level.THREAD:
         return True
     owned = assignment.owned
@@ -197,7 +197,7 @@ def dies_are_true(
 
 
 def _run(pins: Mapping[int, int], group_of: Callable[[int], object]) -> int:
-    """The longest aligned block of vCPUs that is always in one group."""
+    """Return the largest aligned block of vCPUs that stays in one group."""
     groups = [group_of(pins[vcpu]) for vcpu in range(len(pins))]
     return math.gcd(
         len(groups),

@@ -114,7 +114,7 @@ def _with_shape(
     assignment: Assignment,
 ) -> GuestView:
     """Give a pinned guest the best true shape with which it can boot."""
-    generation = host_map.host and host_map.host.generation
+    generation = host_map.host.generation if host_map.host else None
 
     def showing(shape: shapes.Shape) -> GuestView:
         shaped = dataclasses.replace(view, shape=shape, reshaped=True)
