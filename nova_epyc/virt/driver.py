@@ -215,9 +215,9 @@ class EpycDriver(driver.LibvirtDriver):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        # QEMU grants topoext on any AMD host but never reports it, so libvirt
-        # would call every destination incompatible with a guest that requires
-        # it of a named model, as those started by earlier releases do.
+        # QEMU grants some features on AMD that it does not report, so libvirt
+        # would call a destination incompatible with a guest that requires
+        # them, as those started by earlier releases do.
         if (
             guest_cpu is not None
             and instance is not None
@@ -228,7 +228,7 @@ class EpycDriver(driver.LibvirtDriver):
             guest_cpu.features = [
                 each
                 for each in guest_cpu.features
-                if each.name != cpu_model.TOPOEXT
+                if each.name not in cpu_model.UNREPORTED
             ]
         super()._compare_cpu(
             guest_cpu, host_cpu_str, instance, *args, **kwargs

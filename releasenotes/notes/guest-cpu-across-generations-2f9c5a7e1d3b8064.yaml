@@ -15,6 +15,9 @@ features:
   - |
     EPYC generations are matched by ranges of CPUID models. A Threadripper
     with a server's dies gets that generation's trait and its CCDs.
+  - |
+    Zen 6 hosts get the trait ``CUSTOM_EPYC_ZEN6``. Their CCDs come from the
+    kernel's die ids, and their guests get the ``EPYC-Turin`` model.
 fixes:
   - |
     A CPU model that replaces ``host-passthrough`` no longer changes between 48

@@ -6,6 +6,7 @@ from nova.virt.libvirt import config
 
 from nova_epyc.core.guest import cpu_model
 from nova_epyc.testing import hypervisor
+from nova_epyc.testing import libvirt_rules
 from nova_epyc.testing import machine
 from nova_epyc.toolkit.readers import parts
 from tests import shared
@@ -195,6 +196,31 @@ class CpuModelTest(base.TestCase):
         self.assertEqual(
             ('custom', 'EPYC-Rome', {'topoext': 'disable'}),
             self.cpu(base.l3('ccx')),
+        )
+
+    def test_a_guest_with_arch_capabilities_moves_to_a_newer_qemu(self):
+        self.flags(cpu_mode='host-passthrough', group='libvirt')
+        names = 'arch-capabilities', 'mds-no'
+        root = etree.Element('domainCapabilities')
+        root.append(machine.domain_cpu_element(base.milan()))
+        mode = root.find('cpu/mode[@name="host-model"]')
+        for name in names:
+            etree.SubElement(mode, 'feature', policy='disable', name=name)
+        hiding = etree.tostring(root, encoding='unicode')
+        self.add_host('old', base.milan())
+        features = dict.fromkeys(names, 'require')
+        cpu = cpu_model.GuestCpu('custom', 'EPYC-Rome', features)
+        with mock.patch.object(cpu_model, 'choose', return_value=cpu):
+            server = self.active(self.flavor(2, base.l3('ccx')))
+        self.add_host('new', base.milan().but(domain_capabilities=hiding))
+        # Only the comparison misses them. QEMU gives them to a guest whose
+        # machine type is from before 10.1.
+        with mock.patch.object(
+            libvirt_rules, 'start_fault', return_value=None
+        ):
+            server, status = self.live_migrate(server)
+        self.assertEqual(
+            ('completed', features), (status, self.domain(server).features)
         )
 
     def test_guests_with_topoext_live_migrate(self):

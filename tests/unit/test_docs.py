@@ -18,12 +18,13 @@ class DocsTest(shell.Mixin, unittest.TestCase):
         titles, hosts, *said = (
             line.strip().split(', ') for line in table.splitlines()
         )
+        known = {part.generation for part in parts.PARTS.values()}
+        names = [name for name in generations.BY_NAME if name in known]
         self.assertEqual(
-            [name.title().replace('-', ' ') for name in generations.BY_NAME],
-            titles[1:],
+            [name.title().replace('-', ' ') for name in names], titles[1:]
         )
         self.assertEqual(
-            list(generations.BY_NAME),
+            names,
             [parts.named(host).generation.name for host in hosts[1:]],
         )
         found = collections.defaultdict(list)

@@ -5,6 +5,7 @@ import unittest
 from lxml import etree
 
 from nova_epyc import errors
+from nova_epyc.core.topology import builder
 from nova_epyc.core.topology import capabilities
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import generations
@@ -90,7 +91,13 @@ class GenerationsTest(unittest.TestCase):
             (0x19, 0xA0, 'bergamo'),
             (0x1A, 0x02, 'turin'),
             (0x1A, 0x11, 'turin-dense'),
+            (0x1A, 0x50, 'zen6'),
+            (0x1A, 0xAF, 'zen6'),
+            (0x1A, 0xC0, 'zen6'),
+            (0x1A, 0xD8, 'zen6'),
+            (0x1A, 0xEF, 'zen6'),
             # Desktop and mobile parts.
+            (0x1A, 0xD7, None),
             (0x17, 0x60, None),
             (0x19, 0x61, None),
             (0x1A, 0x24, None),
@@ -98,6 +105,16 @@ class GenerationsTest(unittest.TestCase):
         ):
             found = generations.identify(family, number)
             self.assertEqual(name, found and found.name, (family, number))
+
+    def test_only_the_kernel_groups_zen_6_into_ccds(self):
+        zen6 = generations.BY_NAME['zen6']
+        for per_die, source, ccds in (4, 'one-l3-each', 4), (2, 'die_id', 2):
+            host = builder.build(
+                [builder.Cpu(n, 0, 0, 0, n // per_die) for n in range(4)],
+                [1 << n for n in range(4)],
+                generation=zen6,
+            )
+            self.assertEqual((source, ccds), (host.ccd_source, len(host.ccds)))
 
     def test_an_unknown_cpu_has_one_l3_per_ccd_unless_told(self):
         xml = xml_of(parts.named('1x7742')).replace('model="49"', 'model="96"')

@@ -36,6 +36,14 @@ GENERATIONS = (
     Generation('bergamo', 0x19, 0xA0, 2, 'EPYC-Genoa'),
     Generation('turin', 0x1A, 0x02, 1, 'EPYC-Turin'),
     Generation('turin-dense', 0x1A, 0x11, 1, 'EPYC-Turin'),
+    Generation(
+        'zen6',
+        0x1A,
+        0x50,
+        None,
+        'EPYC-Turin',
+        model_ranges=((0x50, 0x5F), (0x80, 0xAF), (0xC0, 0xCF), (0xD8, 0xEF)),
+    ),
 )
 
 BY_NAME = {each.name: each for each in GENERATIONS}
