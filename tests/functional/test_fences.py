@@ -184,6 +184,7 @@ class ChangedCpusTest(test_cli.TestCase):
         self.assertIn('shared-unit', self.codes())
         self.delete(other)
         self.refused(self.flavor(1, base.l3('thread')))
+        self.refused(self.flavor(1, base.PINNED))
         self.restart_host('a')
         self.assertEqual(first | siblings, self.owned(owner))
 

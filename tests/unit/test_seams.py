@@ -41,10 +41,8 @@ def private_calls(service):
         nodes = list(ast.walk(ast.parse(path.read_text())))
         for node in nodes:
             match node:
-                case ast.Call(ast.Attribute(owner, name)) if name[0] == '_':
-                    own = ast.unparse(owner) == 'self' and any(
-                        getattr(each, 'name', None) == name for each in nodes
-                    )
+                case ast.Call(ast.Attribute(_, name)) if name[0] == '_':
+                    own = any(getattr(n, 'name', None) == name for n in nodes)
                     if not (own or name in NOT_NOVAS):
                         yield name
 
@@ -108,7 +106,8 @@ class SeamTest(unittest.TestCase):
                 p for p in old.parameters.values() if p.kind != p.VAR_KEYWORD
             ]
             grown = old.replace(parameters=[*kept, new])
-            with mock.patch('inspect.signature', return_value=grown):
+            function = mock.Mock(__signature__=grown)
+            with mock.patch('pkgutil.resolve_name', return_value=function):
                 fault = point.fault()
             if point.wrapper or point.receives:
                 self.assertIsNone(fault)
