@@ -11,12 +11,12 @@ import tempfile
 
 from benchmarks import report
 from nova_epyc.core.allocation import state
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.guest.assignment import Assignment
+from nova_epyc.core.ledger import Ledger
 from nova_epyc.core.topology import hostmap
 from nova_epyc.toolkit.advice import reservation
 from nova_epyc.toolkit.cloud import admission
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud import snapshot
 from nova_epyc.toolkit.readers import parts
 from nova_epyc.toolkit.simulation import fleet
@@ -44,17 +44,17 @@ _CLOUD = (
 )
 
 
-def _ask(vcpus: int, level: str) -> admission.Ask:
+def _new_guest(vcpus: int, level: str) -> admission.NewGuest:
     specs = {
         'hw:cpu_policy': 'dedicated',
         'hw:l3_pinning': level,
         'hw:mem_page_size': '1GB',
     }
-    flavor = estate.Flavor(f'{level}.{vcpus}', vcpus, vcpus * 1024, specs)
-    return admission.Ask(flavor, flavor.request())
+    flavor = inventory.Flavor(f'{level}.{vcpus}', vcpus, vcpus * 1024, specs)
+    return admission.NewGuest(flavor, flavor.request())
 
 
-def _empty(part: str, nps: str) -> estate.Compute:
+def _empty(part: str, nps: str) -> inventory.ComputeNode:
     layout = parts.named(part, nps=nps, memory_gib=1024, huge_pages=920)
     cpus, host_map = reservation.cpus(layout), hostmap.HostMap(layout)
     nodes = state.idle(layout, cpus.dedicated, cpus.kept)
@@ -62,32 +62,36 @@ def _empty(part: str, nps: str) -> estate.Compute:
 
 
 def _used(
-    host: estate.Compute, asks: list[admission.Ask], chance: random.Random
-) -> estate.Compute:
+    host: inventory.ComputeNode,
+    new_guests: list[admission.NewGuest],
+    chance: random.Random,
+) -> inventory.ComputeNode:
     """Return a host after guests have come, and three in ten have gone."""
     ledger, arrived, guests = host.ledger, [], []
-    for ask in chance.choices(asks, k=chance.randint(20, 120)):
-        if isinstance(got := ledger.fit(ask.request), Assignment):
+    for new_guest in chance.choices(new_guests, k=chance.randint(20, 120)):
+        if isinstance(got := ledger.fit(new_guest.request), Assignment):
             ledger = ledger.take(got)
-            arrived.append((ask, got))
-    for number, (ask, got) in enumerate(arrived):
+            arrived.append((new_guest, got))
+    for number, (new_guest, got) in enumerate(arrived):
         if chance.random() < 0.3:
             ledger = ledger.release(got)
             continue
         name, project = f'{host.name}-{number}', f'p{chance.randrange(200)}'
-        guests.append(estate.Guest(name, project, ask.flavor, got.cells))
+        guests.append(
+            inventory.Guest(name, project, new_guest.flavor, got.cells)
+        )
     return dataclasses.replace(
         host,
         nodes=tuple(ledger.nodes),
-        supply=ledger.supply,
+        provider_tree=ledger.provider_tree,
         guests=tuple(guests),
     )
 
 
-def cloud() -> estate.Estate:
+def cloud() -> inventory.CloudSnapshot:
     chance = random.Random(1)
-    asks = [
-        _ask(vcpus, level)
+    new_guests = [
+        _new_guest(vcpus, level)
         for vcpus in (2, 4, 8, 16, 24)
         for level in ('core', 'ccx', 'auto')
     ]
@@ -96,9 +100,9 @@ def cloud() -> estate.Estate:
         dataclasses.replace(kinds[n % len(kinds)], name=f'h{n}')
         for n in range(HOSTS)
     )
-    return estate.Estate(
-        [_used(host, asks, chance) for host in empty],
-        [ask.flavor for ask in asks],
+    return inventory.CloudSnapshot(
+        [_used(host, new_guests, chance) for host in empty],
+        [new_guest.flavor for new_guest in new_guests],
     )
 
 

@@ -16,7 +16,7 @@ from benchmarks import workloads
 from nova_epyc.core.guest.assignment import AssignedCell
 from nova_epyc.core.topology import cpuset
 from nova_epyc.seams import convert
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud import snapshot
 from nova_epyc.toolkit.moving import defragment
 from nova_epyc.toolkit.moving import goals
@@ -33,8 +33,8 @@ _CCD = 'vcpus=16,hw:cpu_policy=dedicated,hw:l3_pinning=ccd'
 
 
 def _filled(
-    idle: estate.Compute, load: int, chance: random.Random
-) -> list[estate.Guest]:
+    idle: inventory.ComputeNode, load: int, chance: random.Random
+) -> list[inventory.Guest]:
     """Fill a host with plain guests, then replace half of them."""
     host = fleet.SimulatedHost(idle)
     view = nova_view.HostView(host)
@@ -42,7 +42,7 @@ def _filled(
         *workloads.mix(workloads.POWERS, workloads.PLAIN), strict=True
     )
     specs = {flavor: nova_view.request_spec(flavor) for flavor in flavors}
-    guests: list[estate.Guest] = []
+    guests: list[inventory.Guest] = []
     left = idle.ledger.dedicated.bit_count() * load / 100
 
     def fill() -> None:
@@ -55,26 +55,28 @@ def _filled(
                 provider_mapping=None,
             ):
                 cells = convert.assignment_of(fitted).cells
-                guests.append(estate.Guest('', 'p', flavor, cells))
-                host.ledger = host.ledger.take(guests[-1].booking())
+                guests.append(inventory.Guest('', 'p', flavor, cells))
+                host.ledger = host.ledger.take(
+                    guests[-1].assignment_with_needs()
+                )
                 left -= flavor.vcpus
 
     fill()
     chance.shuffle(guests)
     for _ in range(len(guests) // 2):
         gone = guests.pop()
-        host.ledger = host.ledger.release(gone.booking())
+        host.ledger = host.ledger.release(gone.assignment_with_needs())
         left += gone.flavor.vcpus
     fill()
     return guests
 
 
 def _shuffled(
-    idle: estate.Compute,
-    guests: Sequence[estate.Guest],
+    idle: inventory.ComputeNode,
+    guests: Sequence[inventory.Guest],
     name: str,
     chance: random.Random,
-) -> estate.Compute:
+) -> inventory.ComputeNode:
     """Renumber each node's cores, so that no two hosts are alike."""
     layout, ledger = idle.host_map.host, idle.ledger
     assert layout
@@ -97,12 +99,12 @@ def _shuffled(
         for number, guest in enumerate(guests)
     ]
     for guest in placed:
-        ledger = ledger.take(guest.booking())
+        ledger = ledger.take(guest.assignment_with_needs())
     return dataclasses.replace(
         idle,
         name=name,
         nodes=tuple(ledger.nodes),
-        supply=ledger.supply,
+        provider_tree=ledger.provider_tree,
         guests=tuple(placed),
     )
 
@@ -119,9 +121,9 @@ class _Fleet:
             for idle in fleet.copies(kinds, FILLED)
         ]
 
-    def of(self, hosts: int) -> estate.Estate:
+    def of(self, hosts: int) -> inventory.CloudSnapshot:
         chance = random.Random(hosts)
-        return estate.Estate(
+        return inventory.CloudSnapshot(
             [
                 _shuffled(*self._models[n % FILLED], f'host{n}', chance)
                 for n in range(hosts)

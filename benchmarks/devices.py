@@ -19,7 +19,7 @@ from benchmarks import speed
 from benchmarks import timing
 from benchmarks import workloads
 from nova_epyc.scheduler import fitting
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.simulation import nova_view
 
 REPEATS = 3
@@ -115,7 +115,7 @@ def _spec(case: Case, level: dict[str, str]) -> Any:
         specs[f'hw:numa_cpus.{n}'] = f'{end - sizes[n]}-{end - 1}'
         specs[f'hw:numa_mem.{n}'] = str(1024 * sizes[n])
     spec = nova_view.request_spec(
-        estate.Flavor(str(case), sum(sizes), 1024 * sum(sizes), specs)
+        inventory.Flavor(str(case), sum(sizes), 1024 * sum(sizes), specs)
     )
     spec.pci_requests.requests = [
         objects.InstancePCIRequest(

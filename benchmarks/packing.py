@@ -6,7 +6,7 @@ import itertools
 
 from benchmarks import report
 from benchmarks import workloads
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.simulation import fleet
 from nova_epyc.toolkit.simulation import kubelet
 from nova_epyc.toolkit.simulation import outcomes
@@ -27,7 +27,7 @@ POLICIES: dict[str, replay.MakePolicy] = {
 
 
 def play(
-    hosts: Sequence[estate.Compute],
+    hosts: Sequence[inventory.ComputeNode],
     policy: replay.MakePolicy,
     mix: traces.Mix,
     load: int,

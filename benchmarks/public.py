@@ -9,7 +9,7 @@ import pathlib
 from benchmarks import packing
 from benchmarks import report
 from benchmarks import workloads
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.simulation import fleet
 from nova_epyc.toolkit.simulation import guest_defaults
 from nova_epyc.toolkit.simulation import history
@@ -31,13 +31,18 @@ COLUMNS: dict[str, tuple[replay.MakePolicy, Mapping[str, str]]] = {
 
 #: Plays one fleet at one load, through a policy with some extra specs.
 Play = Callable[
-    [Sequence[estate.Compute], int, replay.MakePolicy, Mapping[str, str]],
+    [
+        Sequence[inventory.ComputeNode],
+        int,
+        replay.MakePolicy,
+        Mapping[str, str],
+    ],
     outcomes.Outcome,
 ]
 
 
 def play_sizes(
-    kinds: Sequence[estate.Compute],
+    kinds: Sequence[inventory.ComputeNode],
     load: int,
     policy: replay.MakePolicy,
     specs: Mapping[str, str],
@@ -48,7 +53,7 @@ def play_sizes(
 
 def trace_player(data: bytes) -> Play:
     def play(
-        kinds: Sequence[estate.Compute],
+        kinds: Sequence[inventory.ComputeNode],
         load: int,
         policy: replay.MakePolicy,
         specs: Mapping[str, str],
@@ -88,8 +93,8 @@ def _peak(events: Sequence[traces.Event]) -> int:
 
 
 def _most_hosts(
-    kinds: Sequence[estate.Compute], cpus: float
-) -> list[estate.Compute]:
+    kinds: Sequence[inventory.ComputeNode], cpus: float
+) -> list[inventory.ComputeNode]:
     """Return the largest fleet with at most so many dedicated CPUs."""
     count = 1
     while fleet.dedicated_cpus(fleet.copies(kinds, count + 1)) <= cpus:

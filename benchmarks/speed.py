@@ -19,7 +19,7 @@ from benchmarks import workloads
 from nova_epyc.scheduler import filters
 from nova_epyc.scheduler import fitting
 from nova_epyc.scheduler import weights
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.readers import parts
 from nova_epyc.toolkit.simulation import fleet
 from nova_epyc.toolkit.simulation import nova_view
@@ -39,7 +39,7 @@ class Pass:
     passed: int = 0
 
     def prepared(
-        self, states: Sequence[Any], flavor: estate.Flavor
+        self, states: Sequence[Any], flavor: inventory.Flavor
     ) -> Callable[[], object]:
         """Copy the hosts: the scheduler makes them anew for each request."""
         spec = nova_view.request_spec(flavor)
@@ -55,7 +55,9 @@ class Pass:
 
         return work
 
-    def seconds(self, states: Sequence[Any], flavor: estate.Flavor) -> float:
+    def seconds(
+        self, states: Sequence[Any], flavor: inventory.Flavor
+    ) -> float:
         work = self.prepared(states, flavor)
         timing.forget()
         return timing.seconds(work)
@@ -70,13 +72,15 @@ def novas() -> Pass:
 
 
 def states_of(
-    kinds: Sequence[estate.Compute], count: int, share: float = 0.5
+    kinds: Sequence[inventory.ComputeNode], count: int, share: float = 0.5
 ) -> list[Any]:
     hosts = workloads.part_full(fleet.copies(kinds, count), share)
     return [nova_view.HostView(host).state() for host in hosts]
 
 
-def _race(states: Sequence[Any], flavor: estate.Flavor) -> tuple[float, float]:
+def _race(
+    states: Sequence[Any], flavor: inventory.Flavor
+) -> tuple[float, float]:
     """Nova's seconds and ours."""
     plain = dataclasses.replace(
         flavor,
@@ -134,7 +138,9 @@ def against_nova() -> report.Table:
     return table
 
 
-def one_host(state: Any, flavor: estate.Flavor) -> tuple[float, float, bool]:
+def one_host(
+    state: Any, flavor: inventory.Flavor
+) -> tuple[float, float, bool]:
     """Seconds to read a flavor and to judge a host, and whether it passed.
 
     The flavor is read once for a request, however many hosts there are. Only
@@ -191,7 +197,7 @@ def _cell_sizes(most: int) -> Iterator[tuple[str, list[int]]]:
             )
 
 
-def hard_requests(most: int) -> Iterator[tuple[str, estate.Flavor]]:
+def hard_requests(most: int) -> Iterator[tuple[str, inventory.Flavor]]:
     """:param most: The CPUs of a host node."""
     for (name, sizes), level, isolate in itertools.product(
         _cell_sizes(most), ('auto', 'ccx', 'core'), (False, True)
@@ -208,7 +214,7 @@ def hard_requests(most: int) -> Iterator[tuple[str, estate.Flavor]]:
         if isolate:
             specs['hw:emulator_threads_policy'] = 'isolate'
         label = f'{name}, {level}{", isolated emulator" * isolate}'
-        yield label, estate.Flavor(label, sum(sizes), sum(memory), specs)
+        yield label, inventory.Flavor(label, sum(sizes), sum(memory), specs)
 
 
 def _any_request(table: report.Table, part: str) -> None:

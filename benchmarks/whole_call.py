@@ -31,7 +31,7 @@ from nova_epyc.scheduler import eligible_hosts
 from nova_epyc.scheduler import filters
 from nova_epyc.scheduler import weights
 from nova_epyc.scheduler.patches import SEAMS
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.simulation import fleet
 from nova_epyc.toolkit.simulation import nova_view
 
@@ -113,7 +113,7 @@ class Cloud(cloud.Cloud):
         self, hosts: Iterable[fleet.SimulatedHost], guests: int = 0
     ) -> None:
         """:param guests: How many consumers each host has in Placement."""
-        for trait in workloads.ROME.supply.own_traits:
+        for trait in workloads.ROME.provider_tree.own_traits:
             if trait.startswith('CUSTOM_'):
                 self._place('put', f'/traits/{trait}')
         for host in hosts:
@@ -198,7 +198,7 @@ class Cloud(cloud.Cloud):
             },
         ).create()
         url = f'/resource_providers/{node_uuid}'
-        [provider] = host.ledger.supply.providers
+        [provider] = host.ledger.provider_tree.providers
         inventories = {
             resource: {'total': each.capacity, 'reserved': each.used}
             for resource, each in provider.inventories.items()
@@ -233,7 +233,7 @@ class Cloud(cloud.Cloud):
         return epyc, manager.SchedulerManager()
 
     def select(
-        self, scheduler: Any, flavor: estate.Flavor, count: int = 1
+        self, scheduler: Any, flavor: inventory.Flavor, count: int = 1
     ) -> float:
         """Schedule new servers, and return the CPU seconds that it took.
 

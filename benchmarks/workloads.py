@@ -7,12 +7,12 @@ import random
 from typing import Any
 
 from nova_epyc.core.allocation import state
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.flavor import needs
+from nova_epyc.core.ledger import Ledger
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
 from nova_epyc.testing import machine
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.simulation import fleet
 from nova_epyc.toolkit.simulation import traces
 
@@ -29,7 +29,9 @@ SIZES = {'powers': POWERS, 'wide': WIDE}
 PUBLIC = {1: 561, 2: 202, 4: 102, 8: 134}
 
 
-def host(part: str, kept: str | None = None, **kwargs: Any) -> estate.Compute:
+def host(
+    part: str, kept: str | None = None, **kwargs: Any
+) -> inventory.ComputeNode:
     """Make an idle host. By default it keeps an L3 domain of each socket."""
     made = machine.named(part, kept, **{'memory_gib': 1024, **kwargs})
     host_map = hostmap.HostMap(made.host, machine_type='q35')
@@ -64,11 +66,11 @@ STRATEGIES = {
 
 def flavor(
     vcpus: int, specs: Mapping[str, str], gib: int = 2
-) -> estate.Flavor:
+) -> inventory.Flavor:
     """Make a flavor with ``gib`` GiB of memory for each vCPU."""
     kind = specs.get('hw:l3_pinning', 'plain')
     name = f'{kind}.{vcpus}c.{vcpus * gib}g'
-    return estate.Flavor(name, vcpus, vcpus * gib * 1024, specs)
+    return inventory.Flavor(name, vcpus, vcpus * gib * 1024, specs)
 
 
 def mix(
@@ -78,7 +80,7 @@ def mix(
 
 
 def part_full(
-    hosts: Sequence[estate.Compute], share: float = 0.5, seed: int = 0
+    hosts: Sequence[inventory.ComputeNode], share: float = 0.5, seed: int = 0
 ) -> Iterator[fleet.SimulatedHost]:
     """Yield hosts that are each filled differently, so caches cannot help.
 
@@ -101,7 +103,7 @@ def part_full(
         made.ledger = dataclasses.replace(
             idle,
             nodes=tuple(_used(node, taken) for node in idle.nodes),
-            supply=idle.supply.after(held),
+            provider_tree=idle.provider_tree.after(held),
         )
         yield made
 

@@ -51,7 +51,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run_in_sandbox(args: argparse.Namespace) -> int:
     if args.action == 'exec':
-        prefix = hosts.enter(machines.ALL[args.host]) if args.host else []
+        prefix = (
+            hosts.command_prefix(machines.ALL[args.host]) if args.host else []
+        )
         command = [*prefix, 'env', f'--chdir={os.getcwd()}']
         words = args.command[args.command[:1] == ['--'] :]
         # Python ignores SIGPIPE, and the command would inherit that.

@@ -52,7 +52,7 @@ migration_address = "{address}"
 """
 
 
-def enter(machine: machines.Machine) -> list[str]:
+def command_prefix(machine: machines.Machine) -> list[str]:
     """Return the prefix that runs a command on a host."""
     pid = processes.pid(machine.name)
     return ['nsenter', f'--target={pid}', '--mount', '--uts']
@@ -94,7 +94,9 @@ def compute_daemon(machine: machines.Machine) -> str:
 
 def start_compute(machine: machines.Machine) -> None:
     """Start a host's nova-compute, without waiting for it."""
-    processes.start(compute_daemon(machine), [*enter(machine), 'nova-compute'])
+    processes.start(
+        compute_daemon(machine), [*command_prefix(machine), 'nova-compute']
+    )
 
 
 def restart_compute(machine: machines.Machine) -> None:
@@ -147,9 +149,6 @@ def _create(machine: machines.Machine) -> None:
     root = layout.RUN / machine.name
     system = root / 'sys/devices/system'
     sysfs.write(machine, system)
-    for cpu in machine.cpus.values():
-        package = system / f'cpu/cpu{cpu.id}/topology/physical_package_id'
-        package.write_text(f'{cpu.socket}\n')
     with open('/etc/hosts', 'a') as names:
         names.write(f'{machine.address} {machine.name}\n')
     _configure(machine)
@@ -170,7 +169,7 @@ def _create(machine: machines.Machine) -> None:
         lambda: name.read_text() == 'sleep\n',
         daemon=machine.name,
     )
-    on_host = enter(machine)
+    on_host = command_prefix(machine)
     processes.run([*on_host, 'hostname', machine.name])
     binds = {path: root / path.lstrip('/') for path in _PER_HOST_PATHS}
     binds['/var/log/libvirt'] = layout.LOGS / f'{machine.name}-libvirt'
@@ -187,7 +186,7 @@ def _create(machine: machines.Machine) -> None:
 
 
 def _start_libvirt(machine: machines.Machine) -> None:
-    on_host = enter(machine)
+    on_host = command_prefix(machine)
     preload = f'LD_PRELOAD={layout.RUN}/shared_storage.so'
     if machine.simulated:
         preload += f':{layout.RUN}/affinity.so'

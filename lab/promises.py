@@ -113,9 +113,18 @@ def differences(view: guests.View, guest: records.Guest) -> dict[str, str]:
     nodes = [machine.cpus[guest.pins[min(cell)]].node for cell in view.cells]
     distances = [[machine.distance(a, b) for b in nodes] for a in nodes]
     facts = {
-        'siblings': (show(view.cores), show(vcpus_by(guest, 'core'))),
-        'L3 groups': (show(view.l3s), show(vcpus_by(guest, 'l3'))),
-        'cells': (show(view.cells), show(vcpus_by(guest, 'node'))),
+        'siblings': (
+            format_groups(view.cores),
+            format_groups(vcpus_by(guest, 'core')),
+        ),
+        'L3 groups': (
+            format_groups(view.l3s),
+            format_groups(vcpus_by(guest, 'l3')),
+        ),
+        'cells': (
+            format_groups(view.cells),
+            format_groups(vcpus_by(guest, 'node')),
+        ),
         'distances': (str(view.distances), str(distances)),
     }
     return {
@@ -131,7 +140,7 @@ def check_view(view: guests.View, guest: records.Guest) -> None:
     errors.require(not wrong, '; '.join(wrong.values()))
 
 
-def show(groups: Iterable[Iterable[int]]) -> str:
+def format_groups(groups: Iterable[Iterable[int]]) -> str:
     """Format groups of CPUs as ``0-7 8-15``."""
     ordered = sorted(map(sorted, groups))
     return ' '.join(map(cpulist.unparse, ordered))

@@ -22,7 +22,8 @@ LOG = layout.LOGS / 'tempest-run.log'
 def describe(name: str, machine: machines.Machine) -> str:
     """Return a line of ``[epyc] hosts`` that describes a machine."""
     l3s = {frozenset(machine.sharing('l3', [cpu])) for cpu in machine.cpus}
-    return f'{name} {cpulist.unparse(machine.dedicated)} {promises.show(l3s)}'
+    groups = promises.format_groups(l3s)
+    return f'{name} {cpulist.unparse(machine.dedicated)} {groups}'
 
 
 def run(regex: str, epyc: Mapping[str, object]) -> dict[str, str]:

@@ -46,13 +46,13 @@ def _threads_named(server: str, pattern: str) -> dict[int, int]:
     return found
 
 
-def allowed(thread: int) -> frozenset[int]:
+def allowed_cpus(thread: int) -> frozenset[int]:
     """Return the CPUs on which a thread may run."""
     status = pathlib.Path(f'/proc/{thread}/status').read_text()
     return cpulist.parse(re.findall(r'Cpus_allowed_list:\s+(\S+)', status)[0])
 
 
-def waited(thread: int) -> float:
+def run_queue_seconds(thread: int) -> float:
     """Return the seconds that a thread has spent in run queues."""
     counters = pathlib.Path(f'/proc/{thread}/schedstat').read_text()
     return int(counters.split()[1]) / 1e9

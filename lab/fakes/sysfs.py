@@ -31,7 +31,7 @@ def _write_cpu(
         path,
         {
             'online': 1,
-            'topology/physical_package_id': cpu.node,
+            'topology/physical_package_id': cpu.socket,
             'topology/die_id': 0,
             'topology/core_id': cpu.core,
             'topology/thread_siblings_list': cpulist.unparse(siblings),

@@ -95,7 +95,7 @@ def _require_home(server: str, machine: machines.Machine) -> None:
 
 
 def _allowed(vcpus: list[int]) -> list[list[int]]:
-    return sorted(sorted(threads.allowed(thread)) for thread in vcpus)
+    return sorted(sorted(threads.allowed_cpus(thread)) for thread in vcpus)
 
 
 def _wait_until_apart(vcpus: list[int]) -> None:
@@ -122,7 +122,7 @@ def _part(servers: list[str], vcpus: list[int]) -> None:
             )
     together = _wait(vcpus)
     command = 'nova-epyc', 'host', 'load', '--seconds=1', '--format=json'
-    rows = json.loads(processes.run([*hosts.enter(_HOMES), *command]))
+    rows = json.loads(processes.run([*hosts.command_prefix(_HOMES), *command]))
     errors.require_equal(
         'guests by L3', [row['guests'] for row in rows], [sorted(servers), []]
     )
@@ -144,9 +144,12 @@ def _wait(vcpus: list[int]) -> float:
     # For this moment they come before whatever else the machine is doing.
     _renice(vcpus, -20)
     try:
-        before, began = sum(map(threads.waited, vcpus)), time.monotonic()
+        before, began = (
+            sum(map(threads.run_queue_seconds, vcpus)),
+            time.monotonic(),
+        )
         time.sleep(_SECONDS)
-        waited = sum(map(threads.waited, vcpus)) - before
+        waited = sum(map(threads.run_queue_seconds, vcpus)) - before
         return waited / (time.monotonic() - began) / len(vcpus)
     finally:
         _renice(vcpus, 10)
@@ -189,7 +192,7 @@ def _dedicate(servers: list[str]) -> None:
         ):
             errors.require_equal(
                 f'CPUs of thread {thread} of {server}',
-                threads.allowed(thread),
+                threads.allowed_cpus(thread),
                 mixed.shared,
             )
     processes.say('their threads have left the CPU that became dedicated')

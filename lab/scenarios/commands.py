@@ -38,7 +38,7 @@ def run() -> None:
 def _nova_epyc(
     *arguments: str, status: int = 0, on: machines.Machine | None = None
 ) -> Any:
-    prefix = hosts.enter(on) if on else []
+    prefix = hosts.command_prefix(on) if on else []
     result = processes.attempt([*prefix, 'nova-epyc', *arguments, '-fjson'])
     errors.require(
         result.returncode == status and 'Traceback' not in result.stderr,
@@ -66,7 +66,7 @@ def _audit(server: str) -> None:
     audit = ('audit', '--libvirt', _FROM_SNAPSHOT)
     errors.require_equal('findings', _nova_epyc(*audit, on=_HOST), [])
     true_cpu = records.guests(_HOST)[server].pins[0]
-    pin = [*hosts.enter(_HOST), 'virsh', 'vcpupin', server, '0']
+    pin = [*hosts.command_prefix(_HOST), 'virsh', 'vcpupin', server, '0']
     processes.run([*pin, '0'])
     findings = _nova_epyc(*audit, on=_HOST, status=1)
     processes.run([*pin, str(true_cpu)])

@@ -53,7 +53,9 @@ def _check_chosen_cells(space: cloud.Workspace) -> None:
     specs = cloud.CCX | {'hw:l3_domains': '8', 'hw:numa_max_nodes': '4'}
     flavor = space.flavor('chosen-cells', 8, specs, ram=256)
     view, guest = _observe(space, flavor, machines.MILAN)
-    errors.require_equal('cells', promises.show(view.cells), '0-3 4-7')
+    errors.require_equal(
+        'cells', promises.format_groups(view.cells), '0-3 4-7'
+    )
     promises.check_view(view, guest)
 
 
@@ -90,9 +92,9 @@ def _observe(
         ('host CPUs', cpulist.unparse(guest.pins.values())),
         (
             'vCPUs that share an L3',
-            promises.show(promises.vcpus_by(guest, 'l3')),
+            promises.format_groups(promises.vcpus_by(guest, 'l3')),
         ),
-        ('L3 groups that it sees', promises.show(view.l3s)),
+        ('L3 groups that it sees', promises.format_groups(view.l3s)),
         ('distances that it sees', view.distances),
     ):
         processes.say(f'{flavor}: {label}: {value}')

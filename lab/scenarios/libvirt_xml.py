@@ -12,11 +12,11 @@ from lxml import etree
 
 from lab import errors
 from lab import hosts
-from lab import judge
 from lab import layout
 from lab import machines
 from lab import processes
 from lab import samples
+from lab import xml_checker
 
 _BOUND = 'policy":"bind'
 _LEVELS = ('sockets', 'dies', 'cores', 'threads')
@@ -45,7 +45,7 @@ def run() -> None:
     for attribute in lacking:
         processes.say(f'to suit this libvirt: removing{attribute}')
     faults = []
-    with contextlib.closing(judge.Judge(machines.ROME)) as libvirtd:
+    with contextlib.closing(xml_checker.XmlChecker(machines.ROME)) as libvirtd:
         for name, xml, shape, arguments in guests:
             for attribute in lacking:
                 xml = xml.replace(attribute, '')
@@ -84,7 +84,9 @@ def _require(name: str, command: str, *arguments: str) -> None:
         )
 
 
-def _check_that_it_can_refuse(libvirtd: judge.Judge, xml: str) -> None:
+def _check_that_it_can_refuse(
+    libvirtd: xml_checker.XmlChecker, xml: str
+) -> None:
     """Nova's fake libvirt and ``virt-xml-validate`` would take these."""
     spoiled = {'topology': xml.replace(' dies="', ' dies="1')}
     if samples.VERSIONED.cpu_model in libvirtd.models:

@@ -66,6 +66,7 @@ def _observe(stage: str, server: str) -> tuple[guests.View, records.Guest]:
     processes.say(
         f'{stage}: on {guest.machine.name} CPUs '
         f'{cpulist.unparse(guest.pins.values())}, fencing '
-        f'{len(guest.fenced)}; it sees L3 groups {promises.show(view.l3s)}'
+        f'{len(guest.fenced)}; it sees L3 groups '
+        f'{promises.format_groups(view.l3s)}'
     )
     return view, guest

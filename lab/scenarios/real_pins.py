@@ -33,7 +33,7 @@ def _check_threads(server: str, l3_domains: int) -> None:
     promises.check_owns_l3s(guest, l3_domains)
     errors.require_equal(
         f'CPUs allowed to the vCPU threads of {server}',
-        {v: threads.allowed(t) for v, t in threads.vcpus(server).items()},
+        {v: threads.allowed_cpus(t) for v, t in threads.vcpus(server).items()},
         {vcpu: frozenset([cpu]) for vcpu, cpu in guest.pins.items()},
     )
     processes.say(f'{server}: /proc agrees with the pins {guest.pins}')

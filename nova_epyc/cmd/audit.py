@@ -12,7 +12,7 @@ from nova_epyc.cmd import clouds
 from nova_epyc.core import words
 from nova_epyc.toolkit.cloud import audit
 from nova_epyc.toolkit.cloud import domain_xml
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud import tenant_report
 
 
@@ -65,8 +65,8 @@ class Audit(base.Lister):
 
 def _operator_report(
     findings: Sequence[audit.Finding],
-    hosts: Sequence[estate.Compute],
-    domains: Sequence[domain_xml.DomainPins] | None,
+    hosts: Sequence[inventory.ComputeNode],
+    domains: Sequence[domain_xml.Domain] | None,
 ) -> base.Report:
     lines = []
     for each in findings:
@@ -101,8 +101,10 @@ def _operator_report(
 
 
 def _tenants_guests(
-    cloud: estate.Estate, args: argparse.Namespace, only: estate.Compute | None
-) -> list[tuple[estate.Compute | None, estate.Guest]]:
+    cloud: inventory.CloudSnapshot,
+    args: argparse.Namespace,
+    only: inventory.ComputeNode | None,
+) -> list[tuple[inventory.ComputeNode | None, inventory.Guest]]:
     """Return the (host, guest) pairs of ``--project`` or ``--server``.
 
     :raises InputError: if there are none. An empty report would look clean.

@@ -10,7 +10,7 @@ from nova_epyc.cmd import arguments
 from nova_epyc.cmd import base
 from nova_epyc.cmd import clouds
 from nova_epyc.cmd import flavors
-from nova_epyc.core.allocation.counting import FitCounter
+from nova_epyc.core.counting import FitCounter
 from nova_epyc.toolkit.cloud import capacity
 
 _SCOPES = ('host', 'project', 'cloud')
@@ -48,7 +48,7 @@ class Capacity(base.Lister):
             )
         image = flavors.image(args)
         counters = {each: FitCounter(each.request(image)) for each in wanted}
-        clouds.warn_of_caveats(cloud, wanted)
+        clouds.warn_of_unfollowed_checks(cloud, wanted)
 
         hosts = {
             name: capacity.of_host(host, counters)

@@ -15,7 +15,7 @@ from nova_epyc.cmd import base
 from nova_epyc.core import words
 from nova_epyc.toolkit.cloud import admission
 from nova_epyc.toolkit.cloud import domain_xml
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud import snapshot
 from nova_epyc.toolkit.readers import pasted
 from nova_epyc.toolkit.readers import sources
@@ -64,19 +64,19 @@ def add_domain_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def only_host(
-    cloud: estate.Estate, args: argparse.Namespace
-) -> estate.Compute | None:
+    cloud: inventory.CloudSnapshot, args: argparse.Namespace
+) -> inventory.ComputeNode | None:
     """Return the one host that the options choose, or None for all hosts."""
     if args.host or args.libvirt or args.domain_xml:
         return cloud.host(args.host or socket.gethostname())
     return None
 
 
-def domains(args: argparse.Namespace) -> list[domain_xml.DomainPins] | None:
+def domains(args: argparse.Namespace) -> list[domain_xml.Domain] | None:
     """Read the domains that the options name. None if they name no source."""
     if not (args.libvirt or args.domain_xml):
         return None
-    found: list[domain_xml.DomainPins] = []
+    found: list[domain_xml.Domain] = []
     if args.libvirt:
         with base.about(args.libvirt):
             found += map(domain_xml.read, virsh.running_domains(args.libvirt))
@@ -87,7 +87,7 @@ def domains(args: argparse.Namespace) -> list[domain_xml.DomainPins] | None:
     return found
 
 
-def what_was_checked(checked: Sequence[domain_xml.DomainPins] | None) -> str:
+def what_was_checked(checked: Sequence[domain_xml.Domain] | None) -> str:
     """Return the sentence that says whether domains were checked."""
     if checked is None:
         return (
@@ -97,7 +97,9 @@ def what_was_checked(checked: Sequence[domain_xml.DomainPins] | None) -> str:
     return f'Checked {words.count(len(checked), "domain")} as well.'
 
 
-def load(command: base.Command, args: argparse.Namespace) -> estate.Estate:
+def load(
+    command: base.Command, args: argparse.Namespace
+) -> inventory.CloudSnapshot:
     if args.snapshot is None:
         return read_live(command, args)
     if args.config_file or args.config_dir:
@@ -110,7 +112,7 @@ def load(command: base.Command, args: argparse.Namespace) -> estate.Estate:
     return cloud
 
 
-def read_snapshot(path: str) -> estate.Estate:
+def read_snapshot(path: str) -> inventory.CloudSnapshot:
     # It makes millions of objects and no cycles; collecting doubles the time.
     gc.disable()
     try:
@@ -123,7 +125,7 @@ def read_snapshot(path: str) -> estate.Estate:
 
 def read_live(
     command: base.Command, args: argparse.Namespace
-) -> estate.Estate:
+) -> inventory.CloudSnapshot:
     if not importlib.util.find_spec('nova'):
         raise errors.InputError(
             'reading the live cloud needs Nova: run this where nova-manage '
@@ -141,18 +143,20 @@ def read_live(
 
 
 def hosts(
-    cloud: estate.Estate, names: Sequence[str]
-) -> Sequence[estate.Compute]:
+    cloud: inventory.CloudSnapshot, names: Sequence[str]
+) -> Sequence[inventory.ComputeNode]:
     """Return the named hosts, each once, or all hosts if none is named."""
     named = {(h.name, h.node): h for h in map(cloud.host, names)}
     return list(named.values()) or cloud.hosts
 
 
-def warn_of_caveats(
-    cloud: estate.Estate, flavors: Sequence[estate.Flavor]
+def warn_of_unfollowed_checks(
+    cloud: inventory.CloudSnapshot, flavors: Sequence[inventory.Flavor]
 ) -> None:
-    if flavors and (caveats := admission.caveats(cloud, flavors)):
+    if flavors and (
+        unfollowed_checks := admission.unfollowed_checks(cloud, flavors)
+    ):
         LOG.warning(
             'Nova may refuse more hosts: this does not follow %s',
-            ', '.join(caveats),
+            ', '.join(unfollowed_checks),
         )

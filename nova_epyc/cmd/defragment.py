@@ -11,7 +11,7 @@ from nova_epyc.cmd import flavors
 from nova_epyc.cmd import moving
 from nova_epyc.core import words
 from nova_epyc.toolkit.cloud import admission
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.moving import defragment
 from nova_epyc.toolkit.moving import goals
 from nova_epyc.toolkit.moving.planned import PlannedCloud
@@ -52,7 +52,7 @@ class Defragment(moving.PlanCommand):
     def make_plan(
         self,
         args: argparse.Namespace,
-        cloud: estate.Estate,
+        cloud: inventory.CloudSnapshot,
         moved: int,
         excluded: Collection[str],
     ) -> moving.PlanResult:
@@ -62,8 +62,9 @@ class Defragment(moving.PlanCommand):
         steps, before, after = proposal
         self._before = self._before or before
         involved = [step.guest.flavor for step in steps]
-        clouds.warn_of_caveats(
-            cloud, [*involved, goal.ask.flavor] if goal.ask else involved
+        clouds.warn_of_unfollowed_checks(
+            cloud,
+            [*involved, goal.new_guest.flavor] if goal.new_guest else involved,
         )
         lines = [_compare(goal, before, after), '', _verdict(goal, proposal)]
         if better := defragment.if_packing(cloud, goal, avoided, proposal):
@@ -75,36 +76,38 @@ class Defragment(moving.PlanCommand):
                 f'{words.count(len(other.steps), "move")} would give '
                 f'{_result(goal, other.after)}.'
             )
-        complete = not goal.ask or goal.is_met(after.room)
+        complete = not goal.new_guest or goal.is_met(after.room)
         return moving.PlanResult(steps, '\n'.join(lines), complete)
 
     def outcome(
-        self, args: argparse.Namespace, cloud: estate.Estate
+        self, args: argparse.Namespace, cloud: inventory.CloudSnapshot
     ) -> tuple[str, bool]:
         goal = _goal(args, cloud, 0, ())
         now = defragment.figures(PlannedCloud.of(cloud.hosts), goal)
         text = _compare(goal, self._before or now, now)
-        return text, not goal.ask or goal.is_met(now.room)
+        return text, not goal.new_guest or goal.is_met(now.room)
 
 
 def _goal(
     args: argparse.Namespace,
-    cloud: estate.Estate,
+    cloud: inventory.CloudSnapshot,
     moved: int,
     excluded: Collection[str],
 ) -> goals.Goal:
-    ask = None
+    new_guest = None
     budget: int | None = defragment.default_budget(cloud)
     if args.flavor is not None:
         flavor, image = flavors.find(args.flavor, cloud), flavors.image(args)
-        ask = admission.Ask(flavor, flavor.request(image))
+        new_guest = admission.NewGuest(flavor, flavor.request(image))
         budget = None
     elif args.count or args.image_property:
         raise errors.InputError('--count and --image-property need --flavor')
     if args.max_moves is not None:
         budget = args.max_moves
     left = None if budget is None else max(budget - moved, 0)
-    return goals.Goal(left, ask, args.count or 1, args.allow_cold, excluded)
+    return goals.Goal(
+        left, new_guest, args.count or 1, args.allow_cold, excluded
+    )
 
 
 def _compare(
@@ -117,16 +120,16 @@ def _compare(
         ['stranded CPUs', before.stranded, after.stranded],
         [f'aligned guests, of {after.pinned}', before.aligned, after.aligned],
     ]
-    if goal.ask:
+    if goal.new_guest:
         rows.append(
-            [f'room for {goal.ask.flavor.name}', before.room, after.room]
+            [f'room for {goal.new_guest.flavor.name}', before.room, after.room]
         )
     return base.columns(rows)
 
 
 def _result(goal: goals.Goal, after: defragment.Figures) -> str:
-    if goal.ask:
-        return f'room for {after.room} of {goal.ask.flavor.name}'
+    if goal.new_guest:
+        return f'room for {after.room} of {goal.new_guest.flavor.name}'
     return (
         f'{words.count(after.room, "free CCD")} and '
         f'{words.count(after.aligned, "aligned guest")}'
@@ -142,7 +145,7 @@ def _verdict(goal: goals.Goal, proposal: defragment.Proposal) -> str:
         )
     if goal.is_met(proposal.after.room):
         return said
-    if goal.ask:
+    if goal.new_guest:
         said += f' No plan was found for {goal.count}.'
     if goal.budget is not None:
         budget = words.count(goal.budget, 'move')

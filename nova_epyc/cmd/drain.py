@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from nova_epyc.cmd import clouds
 from nova_epyc.cmd import moving
 from nova_epyc.core import words
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.moving import drain
 from nova_epyc.toolkit.moving.planned import Method
 from nova_epyc.toolkit.moving.planned import Step
@@ -31,7 +31,7 @@ class Drain(moving.PlanCommand):
     def make_plan(
         self,
         args: argparse.Namespace,
-        cloud: estate.Estate,
+        cloud: inventory.CloudSnapshot,
         moved: int,
         excluded: Collection[str],
     ) -> moving.PlanResult:
@@ -44,7 +44,9 @@ class Drain(moving.PlanCommand):
             excluded=excluded,
             progress=lambda guests: self.progress(guests, 'guests'),
         )
-        clouds.warn_of_caveats(cloud, [step.guest.flavor for step in steps])
+        clouds.warn_of_unfollowed_checks(
+            cloud, [step.guest.flavor for step in steps]
+        )
         if not steps:
             return moving.PlanResult([], _are_empty(sources), True)
         methods = collections.Counter(step.method for step in steps)
@@ -57,7 +59,7 @@ class Drain(moving.PlanCommand):
         return moving.PlanResult(steps, '\n'.join(lines), not stuck)
 
     def outcome(
-        self, args: argparse.Namespace, cloud: estate.Estate
+        self, args: argparse.Namespace, cloud: inventory.CloudSnapshot
     ) -> tuple[str, bool]:
         sources = moving.host_names(cloud, args.hosts)
         left = {g.id for name in sources for g in cloud.host(name).guests}
@@ -71,7 +73,9 @@ def _are_empty(names: Sequence[str]) -> str:
     return f'{moving.listed(names)} {verb} no guests.'
 
 
-def _alignment(cloud: estate.Estate, steps: Sequence[Step]) -> list[str]:
+def _alignment(
+    cloud: inventory.CloudSnapshot, steps: Sequence[Step]
+) -> list[str]:
     lines = []
     if losses := sum(bool(step.loss) for step in steps):
         lines.append(

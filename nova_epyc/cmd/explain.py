@@ -12,8 +12,8 @@ from nova_epyc.cmd import clouds
 from nova_epyc.cmd import flavors
 from nova_epyc.core import words
 from nova_epyc.toolkit.cloud import admission
-from nova_epyc.toolkit.cloud import estate
 from nova_epyc.toolkit.cloud import explain
+from nova_epyc.toolkit.cloud import inventory
 
 _NEAREST = 3
 
@@ -41,7 +41,7 @@ class Explain(base.Lister):
     def report(self, args: argparse.Namespace) -> base.Report:
         cloud = clouds.load(self, args)
         name, question = _question(cloud, args)
-        clouds.warn_of_caveats(cloud, [question.ask.flavor])
+        clouds.warn_of_unfollowed_checks(cloud, [question.new_guest.flavor])
         answers = question.answers(self.progress(cloud.hosts))
         fits = _fits(answers)
 
@@ -63,7 +63,7 @@ class Explain(base.Lister):
 
 
 def _question(
-    cloud: estate.Estate, args: argparse.Namespace
+    cloud: inventory.CloudSnapshot, args: argparse.Namespace
 ) -> tuple[str, explain.Question]:
     """Return the name of the subject for the summary, and the question."""
     try:
@@ -72,8 +72,10 @@ def _question(
         if args.live_migration:
             raise
         flavor = _flavor(cloud, args.subject)
-        ask = admission.Ask(flavor, flavor.request(flavors.image(args)))
-        return flavor.name, explain.Question(ask)
+        new_guest = admission.NewGuest(
+            flavor, flavor.request(flavors.image(args))
+        )
+        return flavor.name, explain.Question(new_guest)
     if args.image_property:
         raise errors.InputError(
             '--image-property is for a flavor; a server has its own image'
@@ -85,7 +87,7 @@ def _question(
     return f'Server {name}', explain.ServerQuestion(cloud, source, guest)
 
 
-def _flavor(cloud: estate.Estate, text: str) -> estate.Flavor:
+def _flavor(cloud: inventory.CloudSnapshot, text: str) -> inventory.Flavor:
     try:
         return flavors.find(text, cloud)
     except errors.InputError as error:

@@ -12,10 +12,10 @@ from nova_epyc.cmd import base
 from nova_epyc.cmd import flavor_report
 from nova_epyc.cmd import flavors
 from nova_epyc.cmd import hosts
-from nova_epyc.core.allocation.counting import FitCounter
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.allocation.refusals import Refusal
+from nova_epyc.core.counting import FitCounter
 from nova_epyc.core.flavor.request import Request
+from nova_epyc.core.ledger import Ledger
 from nova_epyc.core.topology import model
 from nova_epyc.toolkit.advice import assumptions
 from nova_epyc.toolkit.advice import flavor_advice
@@ -23,7 +23,7 @@ from nova_epyc.toolkit.advice import flavor_review
 from nova_epyc.toolkit.advice import preparation
 from nova_epyc.toolkit.advice.trial import Trial
 from nova_epyc.toolkit.catalogue import entries
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 
 _FLEET = ('2x7742', '2x7763', '2x9654', '2x9754', '2x9755')
 _BARE_METAL = {
@@ -161,7 +161,7 @@ class _Fleets:
 
 
 def _usable(
-    catalogue: Sequence[entries.Entry], image: estate.Image
+    catalogue: Sequence[entries.Entry], image: inventory.Image
 ) -> list[entries.Entry]:
     """Check each flavor against the image, and return all the entries.
 

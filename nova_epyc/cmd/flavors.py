@@ -14,7 +14,7 @@ from nova_epyc.cmd import base
 from nova_epyc.toolkit.catalogue import entries
 from nova_epyc.toolkit.catalogue import fields
 from nova_epyc.toolkit.catalogue import keys
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.readers import pasted
 from nova_epyc.toolkit.readers import sources
 
@@ -38,17 +38,19 @@ def add_image(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def image(args: argparse.Namespace) -> estate.Image:
+def image(args: argparse.Namespace) -> inventory.Image:
     with base.about('--image-property'):
         return keys.image(args.image_property)
 
 
-def find(text: str, cloud: estate.Estate) -> estate.Flavor:
+def find(text: str, cloud: inventory.CloudSnapshot) -> inventory.Flavor:
     """Return the cloud's flavor of that name or id, or parse a new one."""
     return _require_one(text, find_all(text, cloud))
 
 
-def find_all(text: str, cloud: estate.Estate) -> list[estate.Flavor]:
+def find_all(
+    text: str, cloud: inventory.CloudSnapshot
+) -> list[inventory.Flavor]:
     try:
         return [cloud.flavor(text)]
     except errors.InputError:
@@ -121,7 +123,7 @@ def is_flavor(text: str) -> bool:
         )
 
 
-def need_pinning(flavor: estate.Flavor, image: estate.Image) -> None:
+def need_pinning(flavor: inventory.Flavor, image: inventory.Image) -> None:
     if not flavor.request(image).spec.pins_l3:
         raise errors.FlavorError(
             f'flavor {flavor.name} has no hw:l3_pinning, so Nova alone would '
@@ -147,14 +149,16 @@ def _from_argument(text: str, counted: bool = False) -> fields.CountedFlavor:
         return fields.from_argument(text, counted=counted)
 
 
-def _require_valid(path: str, entry: entries.Entry) -> estate.Flavor:
+def _require_valid(path: str, entry: entries.Entry) -> inventory.Flavor:
     if isinstance(entry, entries.BadFlavor):
         with base.about(path):
             raise errors.InputError(f'{entry.name}: {entry.reason}')
     return entry
 
 
-def _require_one(text: str, found: Sequence[estate.Flavor]) -> estate.Flavor:
+def _require_one(
+    text: str, found: Sequence[inventory.Flavor]
+) -> inventory.Flavor:
     if len(found) > 1:
         with base.about(text):
             raise errors.InputError(

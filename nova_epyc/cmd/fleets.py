@@ -12,10 +12,10 @@ from nova_epyc import errors
 from nova_epyc.cmd import base
 from nova_epyc.cmd import hosts
 from nova_epyc.core import words
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.flavor import needs
 from nova_epyc.core.flavor.request import Request
-from nova_epyc.core.stock.supply import DEFAULT_CPU_RATIO
+from nova_epyc.core.ledger import Ledger
+from nova_epyc.core.stock.placement import DEFAULT_CPU_RATIO
 from nova_epyc.toolkit.advice import preparation
 from nova_epyc.toolkit.advice.roles import Role
 from nova_epyc.toolkit.simulation import fleet
@@ -37,12 +37,12 @@ class HostGroup(NamedTuple):
     empty: Ledger
 
     def describe(self) -> str:
-        supply = self.empty.supply
+        capacity = self.empty.provider_tree.capacity
         memory, huge = preparation.memory_gib(self.empty)
         return (
             f'{self.size} x {self.source}: '
-            f'{words.count(supply.capacity(needs.PCPU), "dedicated CPU")}, '
-            f'{words.count(supply.capacity(needs.VCPU), "shared vCPU")}, '
+            f'{words.count(capacity(needs.PCPU), "dedicated CPU")}, '
+            f'{words.count(capacity(needs.VCPU), "shared vCPU")}, '
             f'{memory:.0f} GiB ({huge:.0f} in huge pages)'
             + (
                 ', packing NUMA nodes'

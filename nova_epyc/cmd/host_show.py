@@ -10,7 +10,7 @@ from nova_epyc.core import words
 from nova_epyc.toolkit import picture
 from nova_epyc.toolkit.cloud import alignment
 from nova_epyc.toolkit.cloud import capacity
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 
 _NO_MAP = 'publishes no L3 domains'
 
@@ -51,7 +51,7 @@ class HostShow(base.Lister):
         return base.Report('\n\n'.join(map(_map, hosts, rows)), rows)
 
 
-def _row(host: estate.Compute) -> base.Row:
+def _row(host: inventory.ComputeNode) -> base.Row:
     usage, layout = capacity.of_host(host, {}), host.host_map.host
     strip = None
     if layout and layout.l3_domains:
@@ -85,7 +85,7 @@ def _strips(rows: Sequence[base.Row]) -> str:
     return f'{base.columns([titles, *table])}\n\n{picture.STRIP_LEGEND}'
 
 
-def _map(host: estate.Compute, row: base.Row) -> str:
+def _map(host: inventory.ComputeNode, row: base.Row) -> str:
     layout = host.host_map.host
     if not (layout and layout.l3_domains):
         guests = words.count(row['guests'], 'guest')

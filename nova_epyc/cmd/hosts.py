@@ -10,8 +10,8 @@ import re
 from nova_epyc import errors
 from nova_epyc.cmd import base
 from nova_epyc.core.allocation.allocator import Allocator
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.flavor.request import Request
+from nova_epyc.core.ledger import Ledger
 from nova_epyc.core.topology import builder
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import generations

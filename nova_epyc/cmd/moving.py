@@ -12,7 +12,7 @@ from nova_epyc.cmd import arguments
 from nova_epyc.cmd import base
 from nova_epyc.cmd import clouds
 from nova_epyc.core import words
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.moving import applier
 from nova_epyc.toolkit.moving import compute_api
 from nova_epyc.toolkit.moving import exports
@@ -53,7 +53,7 @@ class PlanCommand(base.Lister):
     def make_plan(
         self,
         args: argparse.Namespace,
-        cloud: estate.Estate,
+        cloud: inventory.CloudSnapshot,
         moved: int,
         excluded: Collection[str],
     ) -> PlanResult:
@@ -65,7 +65,7 @@ class PlanCommand(base.Lister):
 
     @abc.abstractmethod
     def outcome(
-        self, args: argparse.Namespace, cloud: estate.Estate
+        self, args: argparse.Namespace, cloud: inventory.CloudSnapshot
     ) -> tuple[str, bool]:
         """Describe the cloud after ``--apply``; say if the goal is met."""
 
@@ -136,7 +136,7 @@ class PlanCommand(base.Lister):
             lambda question: args.yes or self._agrees(question),
         )
 
-        def plan(cloud: estate.Estate) -> list[Step]:
+        def plan(cloud: inventory.CloudSnapshot) -> list[Step]:
             result = self.make_plan(args, cloud, run.moved, run.failed)
             self._say(f'{_text(result)}\n')
             return _allowed(args, result)
@@ -174,7 +174,9 @@ class PlanCommand(base.Lister):
         return answer.strip().lower() in ('y', 'yes')
 
 
-def host_names(cloud: estate.Estate, given: Sequence[str]) -> list[str]:
+def host_names(
+    cloud: inventory.CloudSnapshot, given: Sequence[str]
+) -> list[str]:
     return list(dict.fromkeys(cloud.host(name).name for name in given))
 
 

@@ -9,15 +9,15 @@ from nova_epyc.cmd import base
 from nova_epyc.cmd import flavors
 from nova_epyc.cmd import hosts
 from nova_epyc.core import words
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.allocation.refusals import Refusal
+from nova_epyc.core.ledger import Ledger
 from nova_epyc.core.topology import cpuset
 from nova_epyc.toolkit import picture
 from nova_epyc.toolkit.advice import assumptions
 from nova_epyc.toolkit.advice import tuning_xml
 from nova_epyc.toolkit.advice.trial import Started
 from nova_epyc.toolkit.advice.trial import Trial
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 
 _COLUMNS = (
     'guest',
@@ -115,8 +115,8 @@ class Plan(base.Lister):
 
 def _placed(
     empty: Ledger,
-    flavor: estate.Flavor,
-    image: estate.Image,
+    flavor: inventory.Flavor,
+    image: inventory.Image,
     started: Started,
 ) -> dict[str, Any]:
     assignment, shape = started

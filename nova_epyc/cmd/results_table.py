@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from nova_epyc.cmd import base
 from nova_epyc.core import words
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.simulation import fleet
 from nova_epyc.toolkit.simulation import outcomes
 from nova_epyc.toolkit.simulation.outcomes import RequestCounts
@@ -17,7 +17,7 @@ _REASONS_SHOWN = 5
 
 class PolicyResult(NamedTuple):
     policy: str
-    hosts: Sequence[estate.Compute]
+    hosts: Sequence[inventory.ComputeNode]
     outcome: outcomes.Outcome
     #: False where no number of hosts would meet ``--max-refused``.
     met: bool = True
@@ -27,7 +27,7 @@ class PolicyResult(NamedTuple):
 class ResultsTable:
     results: Sequence[PolicyResult]
     #: The flavors that get a row of their own.
-    flavors: Sequence[estate.Flavor]
+    flavors: Sequence[inventory.Flavor]
     assumed: list[str]
     #: Whether each policy has a fleet of its own size.
     sized: bool
@@ -36,7 +36,7 @@ class ResultsTable:
         return [row for result in self.results for row in self._rows(result)]
 
     def text(
-        self, given: Sequence[estate.Compute], groups: Sequence[str]
+        self, given: Sequence[inventory.ComputeNode], groups: Sequence[str]
     ) -> str:
         rows = self.rows()
         shared = rows[0]['shared_requests']

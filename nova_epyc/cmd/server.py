@@ -10,7 +10,7 @@ from nova_epyc.cmd import base
 from nova_epyc.cmd import clouds
 from nova_epyc.core import words
 from nova_epyc.core.topology import cpuset
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud import servers
 
 #: The keys that a list shows as text, and their titles.
@@ -92,7 +92,9 @@ class ServerShow(base.Lister):
         return base.Report('\n\n'.join(map(_show_text, rows)), rows)
 
 
-def _row(cloud: estate.Estate, each: servers.Footprint) -> dict[str, Any]:
+def _row(
+    cloud: inventory.CloudSnapshot, each: servers.Footprint
+) -> dict[str, Any]:
     guest, alignment = each.guest, each.alignment
     held, level = guest.assignment, guest.flavor.spec.level
     unknown = None if held.pinned else 0
@@ -123,7 +125,7 @@ def _row(cloud: estate.Estate, each: servers.Footprint) -> dict[str, Any]:
     }
 
 
-def _shape(guest: estate.Guest) -> str | None:
+def _shape(guest: inventory.Guest) -> str | None:
     if not guest.shape:
         return None
     cores, threads = guest.shape

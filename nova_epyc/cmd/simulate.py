@@ -12,7 +12,7 @@ from nova_epyc.cmd import flavors
 from nova_epyc.cmd import fleets
 from nova_epyc.cmd import results_table
 from nova_epyc.core.flavor import vocabulary
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.readers import sources
 from nova_epyc.toolkit.simulation import fleet
 from nova_epyc.toolkit.simulation import guest_defaults
@@ -150,7 +150,9 @@ class Simulate(base.Lister):
         hosts = _hosts(args, cloud, groups)
         if args.trace is None:
             events = traces.at_load(hosts, mix, *_generator(args))
-        clouds.warn_of_caveats(cloud or estate.Estate(hosts), used)
+        clouds.warn_of_unfollowed_checks(
+            cloud or inventory.CloudSnapshot(hosts), used
+        )
         _warn_of_flavors_that_never_fit(hosts, used)
 
         results = [
@@ -172,7 +174,7 @@ class Simulate(base.Lister):
     def _result(
         self,
         name: str,
-        hosts: Sequence[estate.Compute],
+        hosts: Sequence[inventory.ComputeNode],
         events: Sequence[traces.Event],
         max_refused: float | None,
     ) -> results_table.PolicyResult:
@@ -219,7 +221,7 @@ def _generator(args: argparse.Namespace) -> list[int]:
 
 def _mix(
     args: argparse.Namespace,
-    cloud: estate.Estate | None,
+    cloud: inventory.CloudSnapshot | None,
     assumed: guest_defaults.GuestDefaults,
 ) -> traces.Mix:
     mix = []
@@ -245,7 +247,7 @@ def _mix(
 
 def _history(
     path: str,
-    cloud: estate.Estate | None,
+    cloud: inventory.CloudSnapshot | None,
     assumed: guest_defaults.GuestDefaults,
 ) -> list[traces.Event]:
     known = cloud.flavors if cloud else ()
@@ -256,9 +258,9 @@ def _history(
 
 def _hosts(
     args: argparse.Namespace,
-    cloud: estate.Estate | None,
+    cloud: inventory.CloudSnapshot | None,
     groups: Sequence[fleets.HostGroup],
-) -> list[estate.Compute]:
+) -> list[inventory.ComputeNode]:
     built = fleet.of_groups((group.size, group.empty) for group in groups)
     every = cloud.hosts if cloud else built
     hosts = list(filter(fleet.usable, every))
@@ -279,7 +281,7 @@ def _hosts(
 
 
 def _warn_of_flavors_that_never_fit(
-    hosts: Sequence[estate.Compute], used: Sequence[estate.Flavor]
+    hosts: Sequence[inventory.ComputeNode], used: Sequence[inventory.Flavor]
 ) -> None:
     """Warn of flavors that even an idle host would refuse."""
     idle = [host for host, _ in fleet.kinds(hosts)]

@@ -9,17 +9,17 @@ from oslo_log import log as logging
 
 from nova_epyc.core.allocation import allocator
 from nova_epyc.core.allocation import scoring
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.allocation.refusals import Code
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.guest.assignment import Assignment
+from nova_epyc.core.ledger import Ledger
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
 from nova_epyc.core.topology import model
-from nova_epyc.seams import affinity
 from nova_epyc.seams import convert
-from nova_epyc.seams import running
+from nova_epyc.seams import moving_guests
+from nova_epyc.seams import pci_affinity
 
 LOG = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def request_of(spec_obj: Any) -> Request | None:
         return request
     request = None
     if convert.spec_of(flavor).needs_driver:
-        request = running.with_recorded_cpus(
+        request = moving_guests.with_recorded_cpus(
             convert.request_of(flavor, image), spec_obj
         )
     spec_obj._epyc_request = flavor, image, request
@@ -148,7 +148,7 @@ class Fitter:
 
     def _fit(self, host: Any, mapping: Any) -> Fit | Refusal:
         ledger = self._ledger(host)
-        rule = affinity.of(
+        rule = pci_affinity.of(
             host.numa_topology,
             self._networks,
             self._devices,

@@ -6,11 +6,11 @@ from nova_epyc.scheduler import eligible_hosts
 from nova_epyc.scheduler import multi_create
 from nova_epyc.scheduler import retries
 from nova_epyc.scheduler.in_flight import races
-from nova_epyc.seams import affinity
+from nova_epyc.seams import pci_affinity
 
 SEAMS = (
     eligible_hosts.SEAM,
-    affinity.SEAM,
+    pci_affinity.SEAM,
     multi_create.SEAM,
     retries.SEAM,
     races.SEAM,

@@ -10,11 +10,11 @@ from nova.virt import hardware
 from nova_epyc.core.allocation import state
 from nova_epyc.core.flavor import chosen_cells
 from nova_epyc.core.flavor import our_keys
-from nova_epyc.core.flavor.request import IMAGE_PROPERTIES
+from nova_epyc.core.flavor.reading import IMAGE_PROPERTIES
+from nova_epyc.core.flavor.reading import make_request
 from nova_epyc.core.flavor.request import Cell
 from nova_epyc.core.flavor.request import Numa
 from nova_epyc.core.flavor.request import Request
-from nova_epyc.core.flavor.request import make_request
 from nova_epyc.core.guest.assignment import AssignedCell
 from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.core.topology import cpuset

@@ -101,6 +101,7 @@ class Cloud(base.ServersTestBase):
     #: Whether to speed up Nova's libraries. That would distort a benchmark.
     SHORTCUTS = False
     LOG_LEVEL = logging.INFO
+    scheduler: Any
 
     @classmethod
     @contextlib.contextmanager

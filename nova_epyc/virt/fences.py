@@ -35,7 +35,7 @@ class Gaps(NamedTuple):
     #: Pairs of an owner's CPUs, and those of its units that others hold.
     taken: tuple[tuple[Mask, Mask], ...] = ()
 
-    def closed(self, node: Any) -> Any:
+    def pinned_in(self, node: Any) -> Any:
         """Return a ``ComputeNode`` with the taken CPUs pinned, for a claim.
 
         They stay pinned after the other guest has left, until the owner has.

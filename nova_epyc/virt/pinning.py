@@ -13,15 +13,15 @@ from nova.compute import claims
 
 from nova_epyc import errors
 from nova_epyc.core.allocation.allocator import Allocator
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.guest.assignment import Assignment
-from nova_epyc.seams import affinity
+from nova_epyc.core.ledger import Ledger
 from nova_epyc.seams import base
 from nova_epyc.seams import convert
 from nova_epyc.seams import encryption
-from nova_epyc.seams import running
+from nova_epyc.seams import moving_guests
+from nova_epyc.seams import pci_affinity
 from nova_epyc.virt import lost_claims
 
 
@@ -36,7 +36,7 @@ def _test_numa_topology(
     """Set ``claimed_numa_topology``, or return why the guest does not fit."""
 
     def test(node: Any) -> str | None:
-        node = claim.tracker.driver.epyc_gaps.closed(node)
+        node = claim.tracker.driver.epyc_gaps.pinned_in(node)
         return _test(
             claim,
             node,
@@ -61,7 +61,7 @@ def _test(
     try:
         encryption.check_expanded(convert.extra_specs(guest.flavor))
         if convert.spec_of(guest.flavor).needs_driver:
-            request = running.with_owned_cpus(
+            request = moving_guests.with_owned_cpus(
                 convert.request_of(guest.flavor, guest.image_meta),
                 guest.flavor,
                 claim.instance,
@@ -91,7 +91,9 @@ def _fit(
     claim: Any, allocator: Allocator, node: Any, request: Request, limit: Any
 ) -> Assignment | Refusal:
     if claim.migration and claim.migration.is_live_migration:
-        request = running.live_request(claim.context, claim.instance, request)
+        request = moving_guests.live_request(
+            claim.context, claim.instance, request
+        )
     topology = convert.host_topology(node)
     nodes = convert.node_states(
         topology,
@@ -101,7 +103,7 @@ def _fit(
     if balancer := claim.tracker.driver.epyc_balancer:
         taken = balancer.cpus_to_withhold
         nodes = tuple(each._replace(free=each.free & ~taken) for each in nodes)
-    rule = affinity.of(
+    rule = pci_affinity.of(
         topology,
         convert.field(limit, 'network_metadata'),
         claim._pci_requests.requests,
@@ -123,7 +125,7 @@ SEAM = base.Seam(
     'claim',
     (
         *convert.SEAM.points,
-        *affinity.SEAM.points,
+        *pci_affinity.SEAM.points,
         base.Point(
             'nova.compute.claims:Claim._test_numa_topology',
             'self compute_node limit',

@@ -11,7 +11,7 @@ from oslo_db import exception as db_exception
 import sqlalchemy
 
 from nova_epyc.testing import machine
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud.collect import database
 from tests.functional import base
 from tests.unit.cli import shell
@@ -137,7 +137,7 @@ class CapacityTest(TestCase):
             {**base.PINNED, 'hw:cpu_thread_policy': 'require'},
             {'hw:cpu_policy': 'mixed', 'hw:cpu_dedicated_mask': '1-3'},
         ):
-            flavor = estate.Flavor('f', 4, 2048, specs, 10, 3)
+            flavor = inventory.Flavor('f', 4, 2048, specs, 10, 3)
             needs = flavor.request().needs
             spec = objects.RequestSpec(
                 flavor=objects.Flavor(

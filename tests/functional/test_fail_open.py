@@ -9,7 +9,7 @@ from nova.scheduler.client import report
 from nova.tests.fixtures import libvirt as fakelibvirt
 from oslo_db import exception as db_exception
 
-from nova_epyc.seams import running
+from nova_epyc.seams import moving_guests
 from tests.functional import base
 from tests.functional import bursts
 
@@ -105,8 +105,8 @@ class ComputeTest(base.TestCase):
         self.server = self.active(self.flavor(4, base.l3('ccx')), host='a')
 
     def test_a_live_migration_without_the_map_of_its_source(self):
-        self.patch(running, 'objects', mock.Mock(wraps=objects))
-        failing = running.objects.ComputeNode.get_by_host_and_nodename
+        self.patch(moving_guests, 'objects', mock.Mock(wraps=objects))
+        failing = moving_guests.objects.ComputeNode.get_by_host_and_nodename
         failing.side_effect = db_exception.DBConnectionError
         self.assertEqual('completed', self.live_migrate(self.server)[1])
         failing.assert_called()

@@ -121,7 +121,7 @@ class CellsTest(TestCase):
     def earlier_release(self):
         """Follow an image's cells whatever they cost, as c5aaeed did."""
         return fixtures.MonkeyPatch(
-            'nova_epyc.core.flavor.request._flavor_numa', lambda *_: None
+            'nova_epyc.core.flavor.reading._flavor_numa', lambda *_: None
         )
 
 

@@ -3,7 +3,7 @@
 
 from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.testing import machine
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud import snapshot
 from tests.functional import base
 from tests.functional import test_cli
@@ -31,7 +31,7 @@ class NodeOrderTest(test_cli.TestCase):
                 )
                 servers.append(self.boot(self.flavor(vcpus, specs, mib)))
                 plan = ledger.fit(
-                    estate.Flavor('', vcpus, mib, specs).request()
+                    inventory.Flavor('', vcpus, mib, specs).request()
                 )
                 if isinstance(plan, Assignment):
                     ledger = ledger.take(plan)

@@ -8,7 +8,7 @@ from nova.db.main import api
 import sqlalchemy
 
 from nova_epyc.core.topology import cpuset
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud import snapshot
 from nova_epyc.toolkit.simulation import guest_defaults
 from nova_epyc.toolkit.simulation import history
@@ -51,7 +51,7 @@ class SimulateTest(test_cli.TestCase):
                 self.delete(servers[int(word)])
                 continue
             kind, vcpus = word.split('.')
-            flavor = estate.Flavor(word, int(vcpus), 2048, SPECS[kind], 1)
+            flavor = inventory.Flavor(word, int(vcpus), 2048, SPECS[kind], 1)
             if word not in flavors:
                 flavors[word] = self.flavor(flavor.vcpus, SPECS[kind], 2048)
             played.play([traces.Arrival(number, flavor)])

@@ -5,12 +5,12 @@ import dataclasses
 
 from nova_epyc.cmd import flavors
 from nova_epyc.core.allocation import state
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.guest.assignment import AssignedCell
+from nova_epyc.core.ledger import Ledger
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
 from nova_epyc.toolkit.cloud import admission
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.readers import parts
 
 #: One socket of three CCDs, each with one L3 domain of four cores.
@@ -21,7 +21,7 @@ def ask(vcpus, level=None, *more):
     specs = ['hw:cpu_policy=dedicated', *more]
     specs += [f'hw:l3_pinning={level}'] if level else []
     flavor = flavors.parse(','.join([f'vcpus={vcpus}', *specs])).flavor
-    return admission.Ask(flavor, flavor.request())
+    return admission.NewGuest(flavor, flavor.request())
 
 
 def host(name, *guests, layout=SMALL, packs=True, **fields):
@@ -41,14 +41,14 @@ def host(name, *guests, layout=SMALL, packs=True, **fields):
             flavor.memory_mib,
             dict(enumerate(cpus)),
         )
-        guest = estate.Guest(f'{name}{len(placed)}', 'p', flavor, (cell,))
-        ledger = ledger.take(guest.booking())
+        guest = inventory.Guest(f'{name}{len(placed)}', 'p', flavor, (cell,))
+        ledger = ledger.take(guest.assignment_with_needs())
         placed.append(guest)
-    return estate.Compute(
+    return inventory.ComputeNode(
         name,
         tuple(ledger.nodes),
         hostmap.encode(host_map),
-        ledger.supply,
+        ledger.provider_tree,
         tuple(placed),
         **fields,
     )

@@ -11,7 +11,6 @@ from nova_epyc.core.allocation import matching
 from nova_epyc.core.allocation import rules
 from nova_epyc.core.allocation import state
 from nova_epyc.core.allocation.allocator import Allocator
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.allocation.refusals import Code
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor import nova_keys
@@ -20,6 +19,7 @@ from nova_epyc.core.guest import migration
 from nova_epyc.core.guest import shapes
 from nova_epyc.core.guest.assignment import AssignedCell
 from nova_epyc.core.guest.assignment import Assignment
+from nova_epyc.core.ledger import Ledger
 from nova_epyc.core.topology import cpuset
 from tests import oracle
 from tests.unit import brute_force
@@ -172,7 +172,7 @@ class PromisesTest(unittest.TestCase):
             return all(nodes & local for local in networks if local)
 
         resources = [
-            rules.Tally(dict.fromkeys(local, 1), 1, 1)
+            rules.NodeResource(dict.fromkeys(local, 1), 1, 1)
             for local in networks
             if local
         ]

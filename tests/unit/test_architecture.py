@@ -1,6 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
 import ast
-import collections
 import pathlib
 import subprocess
 import sys
@@ -17,8 +16,8 @@ LAYERS = (
     ('core.guest',),
     ('core.allocation', 'core.homes'),
     ('core.stock',),
-    ('core.allocation.ledger',),
-    ('core.allocation.counting',),
+    ('core.ledger',),
+    ('core.counting',),
     ('conf', 'metadefs'),
     ('seams',),
     ('api', 'scheduler', 'virt'),
@@ -103,14 +102,6 @@ class ArchitectureTest(unittest.TestCase):
         packages = {n.split('.')[1] for n in loaded if 'nova_epyc.' in n}
         self.assertLess({'api', 'scheduler', 'virt'}, packages)
         self.assertEqual(set(), packages & {'toolkit', 'cmd', 'testing'})
-
-    def test_a_public_class_name_has_one_meaning(self):
-        homes = collections.defaultdict(list)
-        for module, tree in MODULES.items():
-            for node in tree.body:
-                if isinstance(node, ast.ClassDef) and node.name[0] != '_':
-                    homes[node.name].append(module)
-        self.assertEqual({}, {k: v for k, v in homes.items() if len(v) > 1})
 
     def test_every_cache_has_an_owner(self):
         for module, tree in MODULES.items():

@@ -15,7 +15,7 @@ import unittest
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.guest import migration
 from nova_epyc.core.topology import cpuset
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.moving import defragment
 from nova_epyc.toolkit.moving import goals
 from nova_epyc.toolkit.moving import greedy
@@ -24,7 +24,7 @@ from tests.unit import clouds
 
 SEEDS = range(int(os.environ.get('NOVA_EPYC_CLOUDS', 18)))
 CCDS = [frozenset(cpuset.members(ccd)) for ccd in clouds.SMALL.ccds]
-APART = estate.Group('apart', 'anti-affinity')
+APART = inventory.Group('apart', 'anti-affinity')
 
 
 def random_cloud(seed):
@@ -47,7 +47,7 @@ def random_cloud(seed):
         if dice.random() < 0.15:
             host = clouds.edited(host, 1, state='stopped')
         hosts.append(host)
-    return estate.Estate(hosts)
+    return inventory.CloudSnapshot(hosts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Oracle:
         self.hosts = {host.name: host for host in cloud.hosts}
         self.guests = [g for host in cloud.hosts for g in host.guests]
         self.start = tuple(
-            (host.name, Claim.of(g.booking()))
+            (host.name, Claim.of(g.assignment_with_needs()))
             for host in cloud.hosts
             for g in host.guests
         )

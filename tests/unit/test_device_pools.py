@@ -13,16 +13,16 @@ from nova import objects
 
 from nova_epyc.core.allocation import state
 from nova_epyc.core.allocation.allocator import Allocator
-from nova_epyc.core.allocation.counting import FitCounter
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.allocation.refusals import Refusal
+from nova_epyc.core.counting import FitCounter
 from nova_epyc.core.flavor import nova_keys
 from nova_epyc.core.flavor.pci import DeviceRequest
-from nova_epyc.core.stock.devices import DevicePool
-from nova_epyc.core.stock.devices import Devices
+from nova_epyc.core.ledger import Ledger
+from nova_epyc.core.stock.pci_devices import DevicePool
+from nova_epyc.core.stock.pci_devices import Devices
 from nova_epyc.core.topology import cpuset
-from nova_epyc.toolkit.cloud import estate
-from nova_epyc.toolkit.cloud import moves
+from nova_epyc.toolkit.cloud import inventory
+from nova_epyc.toolkit.cloud import live_migration
 from tests.unit import test_devices
 
 KINDS = (
@@ -151,8 +151,8 @@ class LiveMigrationTest(unittest.TestCase):
             for name, tags in tags_by_alias.items()
         }
         specs = {'pci_passthrough:alias': ','.join(f'{n}:1' for n in aliases)}
-        flavor = estate.Flavor('devices', 4, 4096, specs, aliases=aliases)
-        return moves.obstacle(flavor, flavor.request())
+        flavor = inventory.Flavor('devices', 4, 4096, specs, aliases=aliases)
+        return live_migration.obstacle(flavor, flavor.request())
 
     def test_every_alias_must_say_that_its_device_can_move(self):
         yes, no = {'live_migratable': 'true'}, {'live_migratable': 'false'}

@@ -19,7 +19,7 @@ from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor import nova_keys
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
-from nova_epyc.seams import affinity
+from nova_epyc.seams import pci_affinity
 from nova_epyc.toolkit.readers import parts
 from tests.unit import brute_force
 from tests.unit import strategies
@@ -140,7 +140,7 @@ class Case:
         )
 
     def affinity(self):
-        return affinity.of(
+        return pci_affinity.of(
             self.topology,
             self.networks,
             self.requests,
@@ -227,7 +227,7 @@ class ChoiceTest(unittest.TestCase):
 
     def rule(self, pools, *requests, mapping=None):
         devices = pci_stats(self.topology, pools)
-        return affinity.of(self.topology, None, requests, devices, mapping)
+        return pci_affinity.of(self.topology, None, requests, devices, mapping)
 
     def place(self, rule, count=1, vcpus=8, level='auto', **more):
         """Take a guest's nodes and return them, or None."""

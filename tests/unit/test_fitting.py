@@ -10,8 +10,8 @@ import nova.scheduler.weights
 from nova.virt import hardware
 
 from benchmarks import workloads
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.allocation.refusals import Refusal
+from nova_epyc.core.ledger import Ledger
 from nova_epyc.scheduler import fault_message
 from nova_epyc.scheduler import filters
 from nova_epyc.scheduler import fitting

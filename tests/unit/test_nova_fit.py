@@ -11,7 +11,7 @@ from nova.virt import hardware
 from benchmarks import workloads
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.seams import convert
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.simulation import fleet
 from nova_epyc.toolkit.simulation import nova_view
 
@@ -23,7 +23,7 @@ UNEVEN = {
     'hw:numa_mem.1': '1024',
 }
 FLAVORS = [
-    estate.Flavor(f'f{n}', vcpus, mib, {**workloads.PLAIN, **specs})
+    inventory.Flavor(f'f{n}', vcpus, mib, {**workloads.PLAIN, **specs})
     for n, (vcpus, mib, specs) in enumerate(
         (
             (1, 1024, {}),

@@ -38,11 +38,11 @@ def points(service):
 def private_calls(service):
     """Yield the private methods that a service calls and does not define."""
     for path in (PACKAGE / service).rglob('*.py'):
-        nodes = list(ast.walk(ast.parse(path.read_text())))
-        for node in nodes:
+        text = path.read_text()
+        for node in ast.walk(ast.parse(text)):
             match node:
                 case ast.Call(ast.Attribute(_, name)) if name[0] == '_':
-                    own = any(getattr(n, 'name', None) == name for n in nodes)
+                    own = f'def {name}(' in text or f'self.{name} = ' in text
                     if not (own or name in NOT_NOVAS):
                         yield name
 

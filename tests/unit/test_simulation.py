@@ -10,7 +10,7 @@ from benchmarks import workloads
 from nova_epyc import errors
 from nova_epyc.core.topology import cpuset
 from nova_epyc.toolkit.cloud import admission
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.readers import parts
 from nova_epyc.toolkit.simulation import clock
 from nova_epyc.toolkit.simulation import fleet
@@ -61,7 +61,7 @@ class GeneratorTest(unittest.TestCase):
         self.assertGreater(sum(load for _, load in counted) / 300, 390)
 
     def test_shared_guests_have_a_load_of_their_own(self):
-        mix = [*MIX, (estate.Flavor('shared', 4, 512), 20)]
+        mix = [*MIX, (inventory.Flavor('shared', 4, 512), 20)]
         present = {}
         for event in traces.generate(mix, 400, 100, 1, shared_vcpus=200):
             if isinstance(event, traces.Departure):
@@ -143,7 +143,9 @@ class ReplayTest(unittest.TestCase):
             played.play(list(map(traces.Departure, played.guests)))
             for host in played.hosts:
                 self.assertEqual(host.origin.nodes, host.ledger.nodes)
-                self.assertEqual(host.origin.supply, host.ledger.supply)
+                self.assertEqual(
+                    host.origin.provider_tree, host.ledger.provider_tree
+                )
 
     def test_a_busy_mixed_fleet_stays_aligned(self):
         hosts = fleet.copies(workloads.FLEETS['Mixed'], 3)
@@ -168,7 +170,7 @@ class ReplayTest(unittest.TestCase):
         self.assertEqual((0, 4), (off, on))
 
     def test_shared_guests_take_memory_and_are_counted_apart(self):
-        hog = estate.Flavor('hog', 1, 1024 * 1024)
+        hog = inventory.Flavor('hog', 1, 1024 * 1024)
         events = arrivals(hog, workloads.flavor(2, workloads.AUTO))
         hosts = fleet.copies([workloads.ROME], 1)
         for policy in packing.POLICIES.values():
@@ -177,7 +179,9 @@ class ReplayTest(unittest.TestCase):
             self.assertEqual(outcomes.RequestCounts(1), outcome.shared_total())
 
     def test_a_shared_guest_is_not_overcommitted_against_itself(self):
-        events = arrivals(*(estate.Flavor(str(n), n, 512) for n in (17, 16)))
+        events = arrivals(
+            *(inventory.Flavor(str(n), n, 512) for n in (17, 16))
+        )
         played = replay.Replay([workloads.ROME], schedulers.Epyc)
         self.assertEqual(
             {('17', 'resources:VCPU'): 1}, played.play(events).reasons
@@ -200,7 +204,7 @@ class AgainstNovaTest(unittest.TestCase):
             *workloads.mix({28: 5}, split),
             *workloads.mix({4: 10}, workloads.PLAIN, gib=4),
             *workloads.mix({2: 5}, {**workloads.PLAIN, 'hw:numa_nodes': '2'}),
-            (estate.Flavor('shared', 8, 4096), 30),
+            (inventory.Flavor('shared', 8, 4096), 30),
         ]
         events = traces.at_load(hosts, mix, 95, 20, seed=1)
         even = [
@@ -237,7 +241,7 @@ class AgainstNovaTest(unittest.TestCase):
             host.ledger = dataclasses.replace(host.ledger, nodes=nodes)
             specs = chance.choice([workloads.PLAIN, paged])
             flavor = workloads.flavor(chance.randint(1, 16), specs, gib=1)
-            ask = admission.Ask(flavor, flavor.request())
+            ask = admission.NewGuest(flavor, flavor.request())
             ours, novas = (
                 got
                 and [
@@ -276,7 +280,7 @@ class SizingTest(unittest.TestCase):
     def test_shared_guests_do_not_hide_pinned_refusals(self):
         events = arrivals(
             *[workloads.flavor(120, workloads.AUTO)] * 3,
-            *[estate.Flavor('shared', 1, 512)] * 50,
+            *[inventory.Flavor('shared', 1, 512)] * 50,
         )
         self.assertEqual([240] * 2, self.fewest([workloads.ROME], events, 5))
 
@@ -299,7 +303,7 @@ STORY = ['+16/8192', '+8/2048', '-8/2048', '-16/8192', '+4/2048']
 
 class HistoryTest(unittest.TestCase):
     def read(self, data):
-        big = estate.Flavor('big', 32, 1024, workloads.PLAIN)
+        big = inventory.Flavor('big', 32, 1024, workloads.PLAIN)
         return history.read(
             data if isinstance(data, bytes) else data.encode(),
             guest_defaults.GuestDefaults(),

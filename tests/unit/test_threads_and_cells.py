@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from nova_epyc.core.allocation import state
 from nova_epyc.core.allocation.allocator import Allocator
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor import nova_keys
 from nova_epyc.core.guest import migration
 from nova_epyc.core.guest import shapes
+from nova_epyc.core.ledger import Ledger
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
 from nova_epyc.toolkit.readers import parts

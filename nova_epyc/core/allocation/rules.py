@@ -20,7 +20,7 @@ from typing import NamedTuple
 _Totals = tuple[int, ...]
 
 
-class Tally(NamedTuple):
+class NodeResource(NamedTuple):
     """A resource that a rule adds up over a guest's nodes."""
 
     #: The amount on each node, by node id.
@@ -36,7 +36,7 @@ class Rule(NamedTuple):
 
     accepts: Callable[[frozenset[int]], bool]
     #: Sets that have the same totals must get the same answer.
-    resources: Sequence[Tally]
+    resources: Sequence[NodeResource]
 
 
 class Choice(NamedTuple):

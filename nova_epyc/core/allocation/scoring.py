@@ -57,12 +57,18 @@ def score(
             pages += _scarce_pages_left(node, cell, owned)
     broken, *lesser = map(sum, zip(*damage, strict=True))
     span = assignment.span(plan.host)
-    needless = max(span - plan.fewest_domains, 0)
+    extra_l3_domains = max(span - plan.fewest_domains, 0)
     crowds = affinity is not None and any(
         node in affinity.spare for node in assignment.nodes
     )
     return Score(
-        (crowds, len(assignment.cells), needless, span, assignment.fenced),
+        (
+            crowds,
+            len(assignment.cells),
+            extra_l3_domains,
+            span,
+            assignment.fenced,
+        ),
         (split, stranded, broken, pages, *lesser),
     )
 

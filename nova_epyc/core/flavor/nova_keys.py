@@ -11,14 +11,14 @@ import re
 from nova_epyc import errors
 from nova_epyc.core.flavor import needs
 from nova_epyc.core.flavor import vocabulary
-from nova_epyc.core.flavor.request import IMAGE_PROPERTIES
+from nova_epyc.core.flavor.reading import IMAGE_PROPERTIES
+from nova_epyc.core.flavor.reading import make_request
+from nova_epyc.core.flavor.reading import vcpu_mask
 from nova_epyc.core.flavor.request import AnyPage
 from nova_epyc.core.flavor.request import Cell
 from nova_epyc.core.flavor.request import Numa
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.flavor.request import equal_cells
-from nova_epyc.core.flavor.request import make_request
-from nova_epyc.core.flavor.request import vcpu_mask
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology.cpuset import Mask
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nova_epyc.core.flavor import needs
-from nova_epyc.core.stock.supply import Supply
+from nova_epyc.core.stock.placement import ProviderTree
 
 
 class FreeResources(NamedTuple):
@@ -19,13 +19,15 @@ class FreeResources(NamedTuple):
     memory_mib: int
 
 
-def free_resources(supply: Supply) -> FreeResources:
+def free_resources(provider_tree: ProviderTree) -> FreeResources:
     # Nova counts pinned vCPUs as used, but only shared CPUs in the total.
-    pinned = supply.capacity(needs.PCPU) - supply.free(needs.PCPU)
+    pinned = provider_tree.capacity(needs.PCPU) - provider_tree.free(
+        needs.PCPU
+    )
     return FreeResources(
-        max(supply.free(needs.VCPU) - pinned, 0),
-        max(supply.free(needs.DISK), 0),
-        max(supply.free(needs.MEMORY), 0),
+        max(provider_tree.free(needs.VCPU) - pinned, 0),
+        max(provider_tree.free(needs.DISK), 0),
+        max(provider_tree.free(needs.MEMORY), 0),
     )
 
 

@@ -25,7 +25,7 @@ from nova_epyc.core.guest.assignment import LOST_AFTER_SECONDS
 from nova_epyc.scheduler import fitting
 from nova_epyc.scheduler.in_flight import room
 from nova_epyc.seams import convert
-from nova_epyc.seams import running
+from nova_epyc.seams import moving_guests
 
 # The tasks that a guest can have from its scheduling to the end of its claim.
 _CLAIMING = [
@@ -219,7 +219,7 @@ def _migration_arrival(instance: Any, move: Any, host: str) -> _Arrival | None:
             return None
         return _Arrival(instance.uuid, since, guest, claimed)
     if move.is_live_migration and guest.request.spec.pins_l3:
-        request = running.live_request(
+        request = moving_guests.live_request(
             instance.obj_context, instance, guest.request
         )
         guest = dataclasses.replace(guest, request=request)

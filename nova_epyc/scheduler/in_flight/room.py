@@ -10,13 +10,13 @@ from nova import exception
 from nova import objects
 from nova.virt import hardware
 
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.guest.assignment import Assignment
+from nova_epyc.core.ledger import Ledger
 from nova_epyc.scheduler import fitting
-from nova_epyc.seams import affinity
 from nova_epyc.seams import convert
+from nova_epyc.seams import pci_affinity
 from nova_epyc.seams import usage
 
 
@@ -112,7 +112,7 @@ class Room:
     def _fit(self, guest: PendingGuest) -> Assignment | None:
         if not guest.request.spec.pins_l3:
             return self._nova_fit(guest)
-        rule = affinity.of(
+        rule = pci_affinity.of(
             self.topology, guest.networks, guest.devices, self.pci_stats
         )
         found = self.ledger.fit(guest.request, rule)

@@ -32,7 +32,7 @@ def of_host(host: model.Host) -> Iterator[str]:
 
 def of_flavor(trial: Trial) -> Iterator[str]:
     """Yield a note for each need of a flavor that a topology cannot show."""
-    wanted, known = trial.request.needs, trial.host.supply.known
+    wanted, known = trial.request.needs, trial.host.provider_tree.known
     assert known is not None
     traits = {*wanted.required, *wanted.forbidden, wanted.encryption}
     classes = [name for name, _ in wanted.amounts if name not in known]

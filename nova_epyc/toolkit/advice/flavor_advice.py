@@ -13,7 +13,7 @@ from nova_epyc.core.flavor.vocabulary import Level
 from nova_epyc.core.guest import shapes
 from nova_epyc.toolkit.advice.trial import Started
 from nova_epyc.toolkit.advice.trial import Trial
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 
 _LEVEL, _MAX_NODES = vocabulary.L3_PINNING.name, vocabulary.NUMA_MAX_NODES.name
 _NODES = 'hw:numa_nodes'
@@ -40,7 +40,7 @@ WINDOWS = {
 
 
 def windows_edition(
-    image: estate.Image, edition: str | None
+    image: inventory.Image, edition: str | None
 ) -> WindowsEdition | None:
     """Return the named edition, Pro for any other Windows image, or None."""
     said = (dict(image).get(key, '') for key in ('os_type', 'os_distro'))

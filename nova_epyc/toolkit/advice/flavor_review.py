@@ -5,20 +5,20 @@ from collections.abc import Iterator, Mapping, Sequence
 import dataclasses
 from typing import NamedTuple
 
-from nova_epyc.core.allocation.counting import FitCounter
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.allocation.refusals import Refusal
+from nova_epyc.core.counting import FitCounter
 from nova_epyc.core.flavor import needs
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.guest import cpu_model
 from nova_epyc.core.guest import migration
 from nova_epyc.core.guest.assignment import Assignment
+from nova_epyc.core.ledger import Ledger
 from nova_epyc.toolkit.advice import assumptions
 from nova_epyc.toolkit.advice import flavor_advice
 from nova_epyc.toolkit.advice.trial import Started
 from nova_epyc.toolkit.advice.trial import Trial
 from nova_epyc.toolkit.catalogue import keys
-from nova_epyc.toolkit.cloud import moves
+from nova_epyc.toolkit.cloud import live_migration
 
 
 class Review(NamedTuple):
@@ -63,7 +63,7 @@ def review(
         name: _obstacle(trial, running, target)
         for name, target in fleet.items()
     }
-    if obstacle := moves.obstacle(trial.flavor, trial.request):
+    if obstacle := live_migration.obstacle(trial.flavor, trial.request):
         live = dict.fromkeys(fleet, obstacle)
         advice.append(f'it cannot live-migrate: {obstacle}')
     elif trial.request.spec.pins_l3:
@@ -82,7 +82,7 @@ def _cpu_fault(trial: Trial, target: Ledger) -> str | None:
     host_map, wanted = trial.host.host_map, trial.request.spec.cpu_model
     names = host_map.cpu_models or ()
     named = next((n for n in names if n.lower() == wanted), None)
-    return moves.cpu_fault(named, host_map, target.host_map)
+    return live_migration.cpu_fault(named, host_map, target.host_map)
 
 
 def _obstacle(trial: Trial, running: Request, target: Ledger) -> str | None:

@@ -6,12 +6,12 @@ import dataclasses
 
 from nova_epyc import errors
 from nova_epyc.core.allocation import state
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.flavor import needs
 from nova_epyc.core.flavor.request import AnyPage
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.flavor.vocabulary import Sev
 from nova_epyc.core.guest import cpu_model
+from nova_epyc.core.ledger import Ledger
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
 from nova_epyc.core.topology import model
@@ -86,7 +86,9 @@ def _with_es_or_snp(empty: Ledger, requests: Sequence[Request]) -> Ledger:
     either = {_trait(Sev.SEV_ES), _trait(Sev.SEV_SNP)}
     for request in requests:
         wanted = request.needs.encryption
-        if wanted in either and not empty.supply.barrier(request.needs):
+        if wanted in either and not empty.provider_tree.trait_refusal(
+            request.needs
+        ):
             return _with_traits(empty, dict.fromkeys(either - {wanted}, False))
     return empty
 
@@ -97,13 +99,16 @@ def _trait(kind: Sev) -> str:
 
 def _with_traits(empty: Ledger, present: Mapping[str, bool]) -> Ledger:
     """Return a host that is known to have, or to lack, each named trait."""
-    [provider], known = empty.supply.providers, empty.supply.known
+    [provider], known = (
+        empty.provider_tree.providers,
+        empty.provider_tree.known,
+    )
     assert known is not None
     traits = provider.traits.difference(present).union(
         name for name in present if present[name]
     )
     changed = dataclasses.replace(
-        empty.supply,
+        empty.provider_tree,
         providers=(provider._replace(traits=traits),),
         known=known.union(present),
     )

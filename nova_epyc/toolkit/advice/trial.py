@@ -7,14 +7,14 @@ import functools
 from typing import NamedTuple
 
 from nova_epyc import errors
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.allocation.refusals import Code
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.guest import shapes
 from nova_epyc.core.guest.assignment import Assignment
+from nova_epyc.core.ledger import Ledger
 from nova_epyc.toolkit.advice import tuning_xml
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 
 
 class Started(NamedTuple):
@@ -24,8 +24,8 @@ class Started(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    flavor: estate.Flavor
-    image: estate.Image
+    flavor: inventory.Flavor
+    image: inventory.Image
     host: Ledger
 
     @functools.cached_property
@@ -63,7 +63,7 @@ class Trial:
         specs = {k: str(v) for k, v in merged.items() if v is not None}
         return self._of(dataclasses.replace(self.flavor, extra_specs=specs))
 
-    def _of(self, flavor: estate.Flavor) -> Started | None:
+    def _of(self, flavor: inventory.Flavor) -> Started | None:
         try:
             outcome = Trial(flavor, self.image, self.host).start()
         except errors.FlavorError:

@@ -9,11 +9,10 @@ import operator
 
 from lxml import etree
 
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.flavor import needs
 from nova_epyc.core.flavor import vocabulary
+from nova_epyc.core.flavor.reading import read_hints
 from nova_epyc.core.flavor.request import divisors
-from nova_epyc.core.flavor.request import read_hints
 from nova_epyc.core.guest import addressing
 from nova_epyc.core.guest import cpu_model
 from nova_epyc.core.guest import distances
@@ -21,12 +20,13 @@ from nova_epyc.core.guest import emulator
 from nova_epyc.core.guest import shapes
 from nova_epyc.core.guest import view
 from nova_epyc.core.guest.assignment import Assignment
+from nova_epyc.core.ledger import Ledger
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import generations
 from nova_epyc.core.topology import hostmap
 from nova_epyc.core.topology.cpuset import Mask
 from nova_epyc.core.topology.safexml import Element
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 
 _SMALL_PAGE_KIB = 4
 # The flavor's two spellings, and the image's img_hide_hypervisor_id.
@@ -40,8 +40,8 @@ _SNP = needs.encryption_trait(vocabulary.Sev.SEV_SNP.nova_model)
 
 def shown(
     host_map: hostmap.HostMap,
-    flavor: estate.Flavor,
-    image: estate.Image,
+    flavor: inventory.Flavor,
+    image: inventory.Image,
     assignment: Assignment,
 ) -> view.GuestView:
     """Return a guest's view under Nova's default ``cpu_mode``, host-model.
@@ -87,7 +87,7 @@ def shown(
 
 
 def stock_shape(
-    flavor: estate.Flavor, image: estate.Image
+    flavor: inventory.Flavor, image: inventory.Image
 ) -> shapes.Shape | None:
     """Return the shape that stock Nova gives a guest, or None if none."""
     hints, _ = read_hints(flavor.extra_specs, dict(image))
@@ -110,8 +110,8 @@ def stock_shape(
 
 def render(
     ledger: Ledger,
-    flavor: estate.Flavor,
-    image: estate.Image,
+    flavor: inventory.Flavor,
+    image: inventory.Image,
     assignment: Assignment,
 ) -> str:
     """Return a guest's XML, on a host whose other CPUs are all shared."""

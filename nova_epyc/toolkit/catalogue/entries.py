@@ -7,12 +7,12 @@ import re
 from typing import NamedTuple
 
 from nova_epyc import errors
-from nova_epyc.core.flavor.request import read_hints
+from nova_epyc.core.flavor.reading import read_hints
 from nova_epyc.toolkit.catalogue import fields
 from nova_epyc.toolkit.catalogue import outputs
 from nova_epyc.toolkit.catalogue import scripts
 from nova_epyc.toolkit.catalogue.fields import Record
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 
 CAPTURE = '`openstack flavor show` or `openstack flavor list --long`'
 #: The limits on one file.
@@ -36,7 +36,7 @@ class BadFlavor(NamedTuple):
     nameless: bool = False
 
 
-Entry = estate.Flavor | BadFlavor
+Entry = inventory.Flavor | BadFlavor
 
 
 def read(text: str) -> list[Entry]:
@@ -67,10 +67,10 @@ def has_flavors(text: str) -> bool:
     )
 
 
-def checked(entry: Entry, image: estate.Image) -> Entry:
+def checked(entry: Entry, image: inventory.Image) -> Entry:
     """Return the entry, or a BadFlavor if its keys or the image conflict."""
     try:
-        if isinstance(entry, estate.Flavor):
+        if isinstance(entry, inventory.Flavor):
             entry.request(image)
             read_hints(entry.extra_specs, dict(image))
     except errors.FlavorError as error:

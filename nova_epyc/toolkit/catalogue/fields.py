@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from nova_epyc import errors
 from nova_epyc.core.flavor import spelling
 from nova_epyc.core.flavor import vocabulary
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 
 #: One flavor's fields, under the names that ``name_of`` returns.
 Record = dict[str, Any]
@@ -108,7 +108,7 @@ def default_name(vcpus: int, specs: Mapping[str, str]) -> str:
     return f'{level or "plain"}.{vcpus}'
 
 
-def flavor(fields: Record) -> estate.Flavor:
+def flavor(fields: Record) -> inventory.Flavor:
     def number(key: str, least: int = 0) -> int:
         value = fields.get(key)
         if value in _NOTHING:
@@ -129,7 +129,7 @@ def flavor(fields: Record) -> estate.Flavor:
         )
     specs, vcpus = extra_specs(fields['properties']), number('vcpus', 1)
     spelling.check(specs)
-    return estate.Flavor(
+    return inventory.Flavor(
         name=str(fields.get('name') or default_name(vcpus, specs)),
         vcpus=vcpus,
         memory_mib=number('ram', 1),
@@ -140,7 +140,7 @@ def flavor(fields: Record) -> estate.Flavor:
 
 
 class CountedFlavor(NamedTuple):
-    flavor: estate.Flavor
+    flavor: inventory.Flavor
     #: How many guests of the flavor ``plan`` places.
     guests: int = 1
 
@@ -163,7 +163,7 @@ def from_argument(text: str, *, counted: bool = False) -> CountedFlavor:
             )
     specs = {key: value for key, value in given.items() if ':' in key}
     spelling.check(specs)
-    flavor = estate.Flavor(
+    flavor = inventory.Flavor(
         name=given.get('name') or default_name(vcpus, specs),
         vcpus=vcpus,
         memory_mib=_mib(given.get('ram', f'{vcpus}G')),

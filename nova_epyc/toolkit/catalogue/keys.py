@@ -15,7 +15,7 @@ from nova_epyc.core.flavor import spelling
 from nova_epyc.core.flavor import traits
 from nova_epyc.core.flavor import vocabulary
 from nova_epyc.toolkit.catalogue import fields
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 
 #: Image properties that change an answer, without any cell number.
 _IMAGE_PROPERTIES = (
@@ -50,7 +50,7 @@ _EXTRA_SPECS = (
 _CELL_NUMBER = re.compile(r'\.[0-9]+$')
 
 
-def image(items: Iterable[str]) -> estate.Image:
+def image(items: Iterable[str]) -> inventory.Image:
     """Parse ``KEY=VALUE`` image properties, and refuse likely mistakes."""
     pairs = fields.pairs(items)
     for key, value in pairs.items():

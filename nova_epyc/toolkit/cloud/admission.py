@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nova_epyc import errors
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.allocation.refusals import Code
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor import pci
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.guest.assignment import Assignment
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.core.ledger import Ledger
+from nova_epyc.toolkit.cloud import inventory
 
 # The filters that are followed here, or that judge only an image or a hint.
 _KNOWN_FILTERS = frozenset(
@@ -38,15 +38,15 @@ _UNFOLLOWED_KEYS = ('accel:', 'capabilities:', 'hw:pmem')
 _MAX_SHORTFALL = 0.99
 
 
-class Ask(NamedTuple):
+class NewGuest(NamedTuple):
     """The flavor and the request of a guest that is yet to be placed."""
 
-    flavor: estate.Flavor
+    flavor: inventory.Flavor
     request: Request
 
 
-def caveats(
-    cloud: estate.Estate, flavors: Sequence[estate.Flavor]
+def unfollowed_checks(
+    cloud: inventory.CloudSnapshot, flavors: Sequence[inventory.Flavor]
 ) -> list[str]:
     """Return the filters and extra specs that a snapshot cannot follow."""
     found = [name for name in cloud.filters if name not in _KNOWN_FILTERS]
@@ -61,14 +61,18 @@ def caveats(
     return list(dict.fromkeys(found))
 
 
-def _knows_aliases(cloud: estate.Estate, flavor: estate.Flavor) -> bool:
+def _knows_aliases(
+    cloud: inventory.CloudSnapshot, flavor: inventory.Flavor
+) -> bool:
     try:
         return pci.requests(flavor.extra_specs, cloud.aliases) is not None
     except errors.FlavorError:
         return False
 
 
-def closed(host: estate.Compute, flavor: estate.Flavor) -> Refusal | None:
+def host_refusal(
+    host: inventory.ComputeNode, flavor: inventory.Flavor
+) -> Refusal | None:
     """Return why a host's service or aggregates rule a flavor out, if so."""
     if host.unavailable:
         return Refusal(Code.UNAVAILABLE, host.unavailable)
@@ -80,7 +84,9 @@ def closed(host: estate.Compute, flavor: estate.Flavor) -> Refusal | None:
 
 
 def admit(
-    host: estate.Compute, ask: Ask, ledger: Ledger | None = None
+    host: inventory.ComputeNode,
+    new_guest: NewGuest,
+    ledger: Ledger | None = None,
 ) -> Assignment | Refusal:
     """Return what a guest would get on a host, or the main reason why not.
 
@@ -89,12 +95,12 @@ def admit(
 
     :param ledger: The host's ledger after some planned moves.
     """
-    if refusal := closed(host, ask.flavor):
+    if refusal := host_refusal(host, new_guest.flavor):
         return refusal
-    answer = (ledger or host.ledger).fit(ask.request)
+    answer = (ledger or host.ledger).fit(new_guest.request)
     if isinstance(answer, Assignment):
         return answer
-    when_empty = host.refusal_when_empty(ask.request)
+    when_empty = host.refusal_when_empty(new_guest.request)
     if when_empty is None:
         return answer._replace(shortfall=min(answer.shortfall, _MAX_SHORTFALL))
     if when_empty.shortfall == 1:

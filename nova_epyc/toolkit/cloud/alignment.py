@@ -11,7 +11,7 @@ from nova_epyc.core.guest import shapes
 from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.core.topology import hostmap
 from nova_epyc.core.topology import model
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 
 
 class Alignment(NamedTuple):
@@ -27,13 +27,13 @@ class Alignment(NamedTuple):
     should_own: bool
 
     @property
-    def needless(self) -> int:
+    def extra_l3_domains(self) -> int:
         """Count the L3 domains beyond the fewest that the guest needs."""
         return max(self.l3_domains - self.fewest_l3_domains, 0)
 
     @property
     def aligned(self) -> bool:
-        return not self.needless and (self.owns or not self.should_own)
+        return not self.extra_l3_domains and (self.owns or not self.should_own)
 
     @property
     def misaligned(self) -> bool:
@@ -43,7 +43,7 @@ class Alignment(NamedTuple):
     def worse_than(self, before: 'Alignment') -> bool:
         """Tell whether a move from ``before`` costs the guest anything."""
         return (
-            self.needless > before.needless
+            self.extra_l3_domains > before.extra_l3_domains
             or (before.aligned and not self.aligned)
             or (before.auto and before.owns and not self.owns)
         )
@@ -80,7 +80,9 @@ def of(
     )
 
 
-def of_guest(host: estate.Compute, guest: estate.Guest) -> Alignment | None:
+def of_guest(
+    host: inventory.ComputeNode, guest: inventory.Guest
+) -> Alignment | None:
     """Return a guest's alignment on its host; None too for a bad flavor."""
     try:
         request = guest.request()
@@ -89,7 +91,7 @@ def of_guest(host: estate.Compute, guest: estate.Guest) -> Alignment | None:
     return of(host.host_map, request, guest.assignment, guest.shape)
 
 
-def misaligned(host: estate.Compute) -> list[estate.Guest]:
+def misaligned(host: inventory.ComputeNode) -> list[inventory.Guest]:
     return [
         guest
         for guest in host.guests

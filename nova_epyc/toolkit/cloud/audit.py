@@ -24,8 +24,8 @@ from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import model
 from nova_epyc.core.topology.cpuset import Mask
 from nova_epyc.toolkit.cloud import domain_xml
-from nova_epyc.toolkit.cloud import estate
 from nova_epyc.toolkit.cloud import floating
+from nova_epyc.toolkit.cloud import inventory
 
 
 class FindingCode(enum.StrEnum):
@@ -110,14 +110,14 @@ class Finding(NamedTuple):
 _Fault = tuple[FindingCode, str]
 
 
-def of_records(cloud: estate.Estate) -> Iterator[Finding]:
+def of_records(cloud: inventory.CloudSnapshot) -> Iterator[Finding]:
     """Yield every finding that needs no libvirt."""
     yield from of_cloud(cloud)
     for host in cloud.hosts:
         yield from of_host(host)
 
 
-def of_cloud(cloud: estate.Estate) -> Iterator[Finding]:
+def of_cloud(cloud: inventory.CloudSnapshot) -> Iterator[Finding]:
     """Yield the findings about cells and flavors, which have no host."""
     for cell in cloud.unreachable_cells:
         yield Finding(
@@ -131,7 +131,7 @@ def of_cloud(cloud: estate.Estate) -> Iterator[Finding]:
             yield Finding(FindingCode.BAD_EXTRA_SPEC, None, None, message)
 
 
-def _flavor_faults(flavor: estate.Flavor) -> list[str]:
+def _flavor_faults(flavor: inventory.Flavor) -> list[str]:
     return [
         f'flavor {flavor.name}: {fault}'
         for fault in our_keys.faults(flavor.extra_specs)
@@ -139,7 +139,7 @@ def _flavor_faults(flavor: estate.Flavor) -> list[str]:
 
 
 def of_host(
-    host: estate.Compute, domains: Iterable[domain_xml.DomainPins] = ()
+    host: inventory.ComputeNode, domains: Iterable[domain_xml.Domain] = ()
 ) -> Iterator[Finding]:
     """Yield the findings about a host and its guests.
 
@@ -229,11 +229,11 @@ class _OwnedUnits:
                 )
 
 
-def _host_faults(host: estate.Compute) -> Iterator[_Fault]:
+def _host_faults(host: inventory.ComputeNode) -> Iterator[_Fault]:
     fault = host.ledger.allocator.fault
     if fault is None:
         if (
-            traits.L3_PINNING in host.supply.own_traits
+            traits.L3_PINNING in host.provider_tree.own_traits
             and not host.host_map.offers_l3
         ):
             yield (
@@ -242,20 +242,20 @@ def _host_faults(host: estate.Compute) -> Iterator[_Fault]:
             )
     elif fault.code is Code.BAD_MAP:
         yield FindingCode.BAD_MAP, f'a guest {fault.message}'
-    elif stale := host.supply.own_traits & traits.ALL:
+    elif stale := host.provider_tree.own_traits & traits.ALL:
         yield (
             FindingCode.TRAIT_WITHOUT_MAP,
             f'it has {", ".join(sorted(stale))}, but publishes no host map',
         )
 
 
-def _free_allocation(lost: estate.LostAllocation) -> str:
+def _free_allocation(lost: inventory.LostAllocation) -> str:
     """Return the shell command that ends a lost build or move."""
     server = shlex.quote(lost.id)
     free = 'openstack resource provider allocation delete'
-    if lost.operation is estate.Operation.BUILD:
+    if lost.operation is inventory.Operation.BUILD:
         return f'openstack server delete {server}'
-    if lost.operation is estate.Operation.UNSHELVE:
+    if lost.operation is inventory.Operation.UNSHELVE:
         return f'{free} {server}'
     # heal_allocations books the guest on its own host again, but it skips a
     # guest that has a task.
@@ -270,7 +270,7 @@ def _free_allocation(lost: estate.LostAllocation) -> str:
 
 
 def _promised_cpus(
-    host: estate.Compute, guest: estate.Guest, request: Request
+    host: inventory.ComputeNode, guest: inventory.Guest, request: Request
 ) -> Mask:
     """Return every CPU of each unit that a guest was promised."""
     owned = guest.assignment.owned
@@ -288,8 +288,8 @@ def _promised_cpus(
 
 
 def _record_faults(
-    host: estate.Compute,
-    guest: estate.Guest,
+    host: inventory.ComputeNode,
+    guest: inventory.Guest,
     request: Request,
     units: Mask,
 ) -> Iterator[_Fault]:
@@ -337,7 +337,7 @@ def _record_faults(
 
 def _shape_faults(
     layout: model.Host,
-    guest: estate.Guest,
+    guest: inventory.Guest,
     request: Request,
     shape: tuple[int, int],
 ) -> Iterator[_Fault]:
@@ -366,7 +366,7 @@ def _shape_faults(
 
 
 def _cell_differences(
-    guest: estate.Guest, domain: domain_xml.DomainPins
+    guest: inventory.Guest, domain: domain_xml.Domain
 ) -> Iterator[str]:
     """Yield a message for each way in which the NUMA cells differ."""
     if len(domain.cells) != len(guest.cells):
@@ -395,10 +395,10 @@ def _cell_differences(
 
 
 def _domain_faults(
-    host: estate.Compute,
-    guest: estate.Guest,
+    host: inventory.ComputeNode,
+    guest: inventory.Guest,
     request: Request | None,
-    domain: domain_xml.DomainPins,
+    domain: domain_xml.Domain,
 ) -> Iterator[_Fault]:
     for cell in guest.cells:
         for vcpu, cpu in cell.pins.items():
@@ -415,13 +415,13 @@ def _domain_faults(
                 )
     for message in _cell_differences(guest, domain):
         yield FindingCode.CELLS_DIFFER, message
-    if cpus := floating.strays(host, guest, domain):
+    if cpus := floating.cpus_outside_shared_set(host, guest, domain):
         yield (
             FindingCode.OUTSIDE_SHARED_SET,
             f'its floating threads can run on CPUs {cpuset.to_text(cpus)}, '
             f'which are not shared',
         )
-    if floating.is_leftover(host, domain):
+    if floating.has_leftover_home(host, domain):
         yield (
             FindingCode.LEFTOVER_HOME,
             'it has pins from epyc.EpycDriver, which the stock driver would '

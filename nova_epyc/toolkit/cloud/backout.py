@@ -15,7 +15,7 @@ from nova_epyc.core.flavor import spelling
 from nova_epyc.core.flavor import traits
 from nova_epyc.core.flavor import vocabulary
 from nova_epyc.toolkit.cloud import domain_xml
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 
 _CONF = '/etc/nova/nova.conf'
 _FILTER, _NOVAS_FILTER = 'EpycTopologyFilter', 'NUMATopologyFilter'
@@ -54,7 +54,7 @@ class Finding(NamedTuple):
 _Reason = tuple[Code, str]
 
 
-def of_cloud(cloud: estate.Estate) -> list[Finding]:
+def of_cloud(cloud: inventory.CloudSnapshot) -> list[Finding]:
     """Return all that Nova's records show, in the order to mend it in."""
     found = [
         Finding(
@@ -73,9 +73,9 @@ def of_cloud(cloud: estate.Estate) -> list[Finding]:
 
 
 def of_host(
-    cloud: estate.Estate,
-    host: estate.Compute,
-    domains: Sequence[domain_xml.DomainPins] | None = None,
+    cloud: inventory.CloudSnapshot,
+    host: inventory.ComputeNode,
+    domains: Sequence[domain_xml.Domain] | None = None,
 ) -> list[Finding]:
     """Return the findings of one host and its guests, in the same order.
 
@@ -98,7 +98,7 @@ def _command(*argv: str, on: str) -> str:
 # Flavors
 
 
-def _of_flavor(flavor: estate.Flavor) -> Finding | None:
+def _of_flavor(flavor: inventory.Flavor) -> Finding | None:
     on = flavor.id or flavor.name
     # Unsetting the keys would leave a flavor whose name promises them.
     fix = _command('openstack', 'flavor', 'delete', on=on)
@@ -116,7 +116,7 @@ def _of_flavor(flavor: estate.Flavor) -> Finding | None:
     return Finding(code, reason, fix, flavor=flavor.name)
 
 
-def _needs_driver(flavor: estate.Flavor) -> str | None:
+def _needs_driver(flavor: inventory.Flavor) -> str | None:
     if not flavor.spec.needs_driver:
         return None
     specs = our_keys.usable(flavor.extra_specs)
@@ -128,7 +128,7 @@ def _needs_driver(flavor: estate.Flavor) -> str | None:
     return f'stock Nova ignores {", ".join(keys)}'
 
 
-def _needs_trait(flavor: estate.Flavor) -> str | None:
+def _needs_trait(flavor: inventory.Flavor) -> str | None:
     if required := _required_traits(flavor.extra_specs):
         return f'only epyc.EpycDriver gives a host {", ".join(required)}'
     return None
@@ -145,7 +145,7 @@ def _required_traits(specs: Mapping[str, str]) -> list[str]:
     ]
 
 
-def _missing_sev_keys(flavor: estate.Flavor) -> dict[str, str]:
+def _missing_sev_keys(flavor: inventory.Flavor) -> dict[str, str]:
     sev, name = flavor.spec.sev, vocabulary.SEV.name
     specs = flavor.extra_specs
     # Today nova-api refuses to boot a bad value. Stock Nova would ignore it.
@@ -167,8 +167,8 @@ def _ignores_sev(missing: Mapping[str, str]) -> str:
 
 
 def _of_guests(
-    cloud: estate.Estate,
-    guests: Iterable[tuple[estate.Compute | None, estate.Guest]],
+    cloud: inventory.CloudSnapshot,
+    guests: Iterable[tuple[inventory.ComputeNode | None, inventory.Guest]],
 ) -> Iterable[Finding]:
     """Return at most one finding for each guest, as one resize mends all."""
     alike = collections.defaultdict(list)
@@ -179,7 +179,7 @@ def _of_guests(
     # Cached, because thousands of guests share a flavor.
     @functools.cache
     def judge(
-        flavor: estate.Flavor, image: estate.Image, cells: int
+        flavor: inventory.Flavor, image: inventory.Image, cells: int
     ) -> tuple[list[_Reason], list[str]]:
         reasons = list(_guest_reasons(flavor, dict(image), cells))
         # Nova refuses to resize a guest to the flavor that it came from.
@@ -210,7 +210,7 @@ def _of_guests(
 
 
 def _guest_reasons(
-    flavor: estate.Flavor, image: Mapping[str, str], cells: int
+    flavor: inventory.Flavor, image: Mapping[str, str], cells: int
 ) -> Iterator[_Reason]:
     """Yield why a guest with so many NUMA cells needs us, the worst first."""
     if flavor.spec.sev and (missing := _missing_sev_keys(flavor)):
@@ -238,7 +238,7 @@ def _guest_reasons(
         yield Code.GUEST_NEEDS_TRAIT, reason
 
 
-def _as_stock_reads(flavor: estate.Flavor) -> object:
+def _as_stock_reads(flavor: inventory.Flavor) -> object:
     """Return a key that flavors share if they differ only in our own keys."""
     specs = {**flavor.extra_specs, **_missing_sev_keys(flavor)}
     defaults = {'hw:numa_nodes': '1', sev_keys.MODEL: sev_keys.DEFAULT_MODEL}
@@ -254,7 +254,7 @@ def _as_stock_reads(flavor: estate.Flavor) -> object:
     return flavor.vcpus, flavor.memory_mib, disks, kept
 
 
-def _resize(guest: estate.Guest, target: str) -> str:
+def _resize(guest: inventory.Guest, target: str) -> str:
     """Return the command that gives a guest another flavor.
 
     :param target: The new flavor, quoted for the shell.
@@ -273,7 +273,7 @@ def _resize(guest: estate.Guest, target: str) -> str:
 
 
 def _of_host(
-    host: estate.Compute, domains: Sequence[domain_xml.DomainPins] | None
+    host: inventory.ComputeNode, domains: Sequence[domain_xml.Domain] | None
 ) -> Iterator[Finding]:
     if host.map_text is not None:
         remote = (
@@ -297,7 +297,7 @@ def _of_host(
             host.name,
             guest,
         )
-    if ours := host.supply.own_traits & traits.ALL:
+    if ours := host.provider_tree.own_traits & traits.ALL:
         yield Finding(
             Code.HOST_TRAITS,
             f'the stock driver never removes {", ".join(sorted(ours))}',
@@ -307,7 +307,7 @@ def _of_host(
 
 
 def _with_floating_pins(
-    host: estate.Compute, domains: Sequence[domain_xml.DomainPins] | None
+    host: inventory.ComputeNode, domains: Sequence[domain_xml.Domain] | None
 ) -> list[str]:
     """Return the ids of the guests with pins that Nova would not rewrite."""
     if domains is not None:
@@ -323,7 +323,7 @@ def _with_floating_pins(
     ]
 
 
-def _remove_traits(host: estate.Compute) -> str:
+def _remove_traits(host: inventory.ComputeNode) -> str:
     command = ['openstack', 'resource', 'provider']
     provider = shlex.quote(host.provider)
     if not host.provider:
@@ -331,12 +331,12 @@ def _remove_traits(host: estate.Compute) -> str:
         lookup = shlex.join([*command, 'list', name, '-fvalue', '-cuuid'])
         provider = f'"$({lookup})"'
     # The command replaces all of a provider's traits.
-    kept = sorted(host.supply.own_traits - traits.ALL)
+    kept = sorted(host.provider_tree.own_traits - traits.ALL)
     command += ['trait', 'set', *(f'--trait={trait}' for trait in kept)]
     return f'{shlex.join(command)} {provider}'
 
 
-def _of_scheduler(cloud: estate.Estate) -> Iterator[Finding]:
+def _of_scheduler(cloud: inventory.CloudSnapshot) -> Iterator[Finding]:
     def set_option(name: str, values: Iterable[str]) -> list[str]:
         text = ','.join(dict.fromkeys(values))
         return ['crudini', '--set', _CONF, 'filter_scheduler', name, text]

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 import dataclasses
 
 from nova_epyc.core.allocation import units
-from nova_epyc.core.allocation.counting import FitCounter
+from nova_epyc.core.counting import FitCounter
 from nova_epyc.toolkit.cloud import admission
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 
 
 @dataclasses.dataclass
@@ -49,7 +49,8 @@ class Usage:
 
 
 def of_host(
-    host: estate.Compute, counters: Mapping[estate.Flavor, FitCounter]
+    host: inventory.ComputeNode,
+    counters: Mapping[inventory.Flavor, FitCounter],
 ) -> Usage:
     usage = Usage(
         guests=len({guest.id for guest in host.guests}),
@@ -77,12 +78,12 @@ def of_host(
     usage.fenced = min(usage.fenced, usage.pinned)
     usage.pinned -= usage.fenced
     for flavor, counter in counters.items():
-        closed = admission.closed(host, flavor)
+        closed = admission.host_refusal(host, flavor)
         usage.fits[flavor.name] = 0 if closed else counter.count(host.ledger)
     return usage
 
 
-def of_projects(hosts: Iterable[estate.Compute]) -> dict[str, Usage]:
+def of_projects(hosts: Iterable[inventory.ComputeNode]) -> dict[str, Usage]:
     """Return the usage by project. A moving guest has CPUs on two hosts."""
     projects: dict[str, Usage] = collections.defaultdict(Usage)
     seen = set()

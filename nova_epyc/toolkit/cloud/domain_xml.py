@@ -20,7 +20,7 @@ class DomainCell(NamedTuple):
     nodes: Mask
 
 
-class DomainPins(NamedTuple):
+class Domain(NamedTuple):
     id: str
     #: The host CPUs that each vCPU may run on.
     vcpus: Mapping[int, Mask]
@@ -37,7 +37,7 @@ class DomainPins(NamedTuple):
     cells: tuple[DomainCell, ...] = ()
 
 
-def read(text: str) -> DomainPins:
+def read(text: str) -> Domain:
     """Read the output of ``virsh dumpxml``."""
     root = safexml.parse(text, 'domain')
     uuid = root.findtext('uuid')
@@ -51,7 +51,7 @@ def read(text: str) -> DomainPins:
             max(safexml.number(topology, 'threads'), 1),
         )
     encrypted = root.find('launchSecurity') is not None
-    return DomainPins(
+    return Domain(
         uuid.strip().lower(),
         pins.vcpus,
         pins.helpers,

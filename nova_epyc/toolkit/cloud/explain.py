@@ -14,8 +14,8 @@ from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.core.topology import cpuset
 from nova_epyc.toolkit.cloud import admission
 from nova_epyc.toolkit.cloud import alignment
-from nova_epyc.toolkit.cloud import estate
-from nova_epyc.toolkit.cloud import moves
+from nova_epyc.toolkit.cloud import inventory
+from nova_epyc.toolkit.cloud import live_migration
 
 FITS = 'fits'
 #: The codes of hosts that were never candidates, and so explain nothing.
@@ -34,10 +34,10 @@ class Answer(NamedTuple):
 class Question:
     """Where a new guest of a flavor could boot."""
 
-    def __init__(self, ask: admission.Ask) -> None:
-        self.ask = ask
+    def __init__(self, new_guest: admission.NewGuest) -> None:
+        self.new_guest = new_guest
 
-    def answers(self, hosts: Iterable[estate.Compute]) -> list[Answer]:
+    def answers(self, hosts: Iterable[inventory.ComputeNode]) -> list[Answer]:
         """Return each host's answer: fits first, then the nearest misses."""
         found = []
         for host in hosts:
@@ -52,12 +52,12 @@ class Question:
             found, key=lambda a: (a.code != FITS, a.shortfall or 0, a.host)
         )
 
-    def _admit(self, host: estate.Compute) -> Assignment | Refusal:
-        return admission.admit(host, self.ask)
+    def _admit(self, host: inventory.ComputeNode) -> Assignment | Refusal:
+        return admission.admit(host, self.new_guest)
 
-    def _describe(self, host: estate.Compute, got: Assignment) -> str:
+    def _describe(self, host: inventory.ComputeNode, got: Assignment) -> str:
         layout = host.host_map.host
-        if not (self.ask.request.spec.pins_l3 and layout):
+        if not (self.new_guest.request.spec.pins_l3 and layout):
             return 'has room; Nova chooses the CPUs'
         return (
             f'would own CPUs {cpuset.to_text(got.owned)}, in '
@@ -73,11 +73,11 @@ class ServerQuestion(Question):
 
     def __init__(
         self,
-        cloud: estate.Estate,
-        source: estate.Compute | None,
-        guest: estate.Guest,
+        cloud: inventory.CloudSnapshot,
+        source: inventory.ComputeNode | None,
+        guest: inventory.Guest,
     ) -> None:
-        super().__init__(admission.Ask(guest.flavor, guest.request()))
+        super().__init__(admission.NewGuest(guest.flavor, guest.request()))
         self._source, self._guest = source, guest
         self._members = collections.Counter(
             host.name
@@ -85,10 +85,10 @@ class ServerQuestion(Question):
             for each in host.guests
             if guest.group
             and each.group == guest.group
-            and each.move is not estate.Move.IN
+            and each.move is not inventory.Move.IN
         )
 
-    def _admit(self, host: estate.Compute) -> Assignment | Refusal:
+    def _admit(self, host: inventory.ComputeNode) -> Assignment | Refusal:
         if refusal := next(self._refusals(host), None):
             return refusal
         answer = super()._admit(host)
@@ -96,7 +96,7 @@ class ServerQuestion(Question):
             return answer
         return self._group_refusal(host) or answer
 
-    def _refusals(self, host: estate.Compute) -> Iterator[Refusal]:
+    def _refusals(self, host: inventory.ComputeNode) -> Iterator[Refusal]:
         source, guest = self._source, self._guest
         if host is source:
             yield Refusal(Code.SOURCE, 'the server is here now')
@@ -112,7 +112,7 @@ class ServerQuestion(Question):
                 f'{host.zone}',
             )
 
-    def _group_refusal(self, host: estate.Compute) -> Refusal | None:
+    def _group_refusal(self, host: inventory.ComputeNode) -> Refusal | None:
         group, here = self._guest.group, self._members[host.name]
         if group is None:
             return None
@@ -129,10 +129,10 @@ class ServerQuestion(Question):
             )
         return None
 
-    def _describe(self, host: estate.Compute, got: Assignment) -> str:
+    def _describe(self, host: inventory.ComputeNode, got: Assignment) -> str:
         said = super()._describe(host, got)
         before = self._source and alignment.of_guest(self._source, self._guest)
-        after = alignment.of(host.host_map, self.ask.request, got)
+        after = alignment.of(host.host_map, self.new_guest.request, got)
         if before and after and before.auto and after.worse_than(before):
             return f'{said}; it would be worse aligned than now'
         return said
@@ -143,9 +143,9 @@ class LiveQuestion(ServerQuestion):
 
     def __init__(
         self,
-        cloud: estate.Estate,
-        source: estate.Compute | None,
-        guest: estate.Guest,
+        cloud: inventory.CloudSnapshot,
+        source: inventory.ComputeNode | None,
+        guest: inventory.Guest,
     ) -> None:
         if source is None or guest.state not in ('active', 'paused'):
             raise errors.InputError(
@@ -154,15 +154,20 @@ class LiveQuestion(ServerQuestion):
             )
         super().__init__(cloud, source, guest)
         self._source_map = source.host_map
-        self._obstacle = moves.obstacle(guest.flavor, self.ask.request)
-        request = migration.live_request(
-            source.host_map, self.ask.request, guest.assignment, guest.shape
+        self._obstacle = live_migration.obstacle(
+            guest.flavor, self.new_guest.request
         )
-        self.ask = admission.Ask(guest.flavor, request)
+        request = migration.live_request(
+            source.host_map,
+            self.new_guest.request,
+            guest.assignment,
+            guest.shape,
+        )
+        self.new_guest = admission.NewGuest(guest.flavor, request)
 
-    def _refusals(self, host: estate.Compute) -> Iterator[Refusal]:
+    def _refusals(self, host: inventory.ComputeNode) -> Iterator[Refusal]:
         yield from super()._refusals(host)
-        if why := self._obstacle or moves.cpu_fault(
+        if why := self._obstacle or live_migration.cpu_fault(
             self._guest.cpu_model, self._source_map, host.host_map
         ):
             yield Refusal(Code.NOT_LIVE, why)

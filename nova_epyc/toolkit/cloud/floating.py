@@ -4,11 +4,13 @@
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology.cpuset import Mask
 from nova_epyc.toolkit.cloud import domain_xml
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 
 
-def strays(
-    host: estate.Compute, guest: estate.Guest, domain: domain_xml.DomainPins
+def cpus_outside_shared_set(
+    host: inventory.ComputeNode,
+    guest: inventory.Guest,
+    domain: domain_xml.Domain,
 ) -> Mask:
     """Return the CPUs, not shared, that a guest's floating threads may use.
 
@@ -26,6 +28,8 @@ def strays(
     return used & barred & ~assignment.owned if layout else 0
 
 
-def is_leftover(host: estate.Compute, domain: domain_xml.DomainPins) -> bool:
+def has_leftover_home(
+    host: inventory.ComputeNode, domain: domain_xml.Domain
+) -> bool:
     """Say whether a domain has pins of ours that a migration would keep."""
     return domain.marked and not domain.has_cells and host.map_text is None

@@ -12,7 +12,7 @@ from nova_epyc.core.homes.activity import Activity
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import model
 from nova_epyc.core.topology.cpuset import Mask
-from nova_epyc.toolkit.cloud.domain_xml import DomainPins
+from nova_epyc.toolkit.cloud.domain_xml import Domain
 
 #: libvirt's counters of each domain, by its name.
 Statistics = Mapping[str, Mapping[str, Any]]
@@ -42,7 +42,7 @@ class DomainLoad(NamedTuple):
 
 def measure(
     host: model.Host,
-    domains: Sequence[DomainPins],
+    domains: Sequence[Domain],
     earlier: Statistics,
     later: Statistics,
     seconds: float,

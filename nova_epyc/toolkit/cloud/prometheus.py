@@ -12,11 +12,11 @@ from nova_epyc.core.flavor.vocabulary import Level
 from nova_epyc.toolkit.cloud import alignment
 from nova_epyc.toolkit.cloud import audit
 from nova_epyc.toolkit.cloud import capacity
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 
 
 def render(
-    cloud: estate.Estate,
+    cloud: inventory.CloudSnapshot,
     hosts: Mapping[str, capacity.Usage],
     projects: Mapping[str, capacity.Usage],
 ) -> str:

@@ -7,15 +7,15 @@ from typing import NamedTuple
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import model
 from nova_epyc.toolkit.cloud import alignment
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud.alignment import Alignment
 
 
 class Footprint(NamedTuple):
     """A guest on one host. A moving guest has a footprint on each host."""
 
-    host: estate.Compute | None
-    guest: estate.Guest
+    host: inventory.ComputeNode | None
+    guest: inventory.Guest
     #: The L3 domains in which the guest pins or fences a CPU.
     domains: tuple[model.L3Domain, ...] = ()
     #: The ids of the other guests that pin or fence CPUs in those L3 domains.
@@ -35,7 +35,7 @@ class Footprint(NamedTuple):
         return cpuset.union(each.cpus for each in self.domains) & ~dedicated
 
 
-def of_host(host: estate.Compute) -> Iterator[Footprint]:
+def of_host(host: inventory.ComputeNode) -> Iterator[Footprint]:
     layout, dedicated = host.host_map.host, host.ledger.dedicated
     owners = [(guest.id, guest.assignment.owned) for guest in host.guests]
     for guest in host.guests:
@@ -62,7 +62,7 @@ def of_host(host: estate.Compute) -> Iterator[Footprint]:
         )
 
 
-def of_server(cloud: estate.Estate, uuid: str) -> list[Footprint]:
+def of_server(cloud: inventory.CloudSnapshot, uuid: str) -> list[Footprint]:
     return [
         next(each for each in of_host(host) if each.guest is guest)
         if host

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Reads and writes the snapshot file.
 
-Its keys are the fields of ``estate``'s classes, and of the classes that those
+The keys are the fields of the classes in ``inventory``, and of those that they
 hold. To add a key, add a field with a default. ``_LAYOUTS`` has only what the
 annotations cannot say.
 """
@@ -19,12 +19,12 @@ from nova_epyc.core.flavor import pci
 from nova_epyc.core.flavor.request import AnyPage
 from nova_epyc.core.flavor.request import Cell
 from nova_epyc.core.guest.assignment import AssignedCell
-from nova_epyc.core.stock import supply
-from nova_epyc.core.stock.devices import DevicePool
-from nova_epyc.core.stock.devices import Devices
+from nova_epyc.core.stock import placement
+from nova_epyc.core.stock.pci_devices import DevicePool
+from nova_epyc.core.stock.pci_devices import Devices
 from nova_epyc.core.topology import cpuset
 from nova_epyc.toolkit.cloud import codec
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.readers import pasted
 
 FORMAT = 'nova-epyc-snapshot'
@@ -129,7 +129,7 @@ _LAYOUTS: dict[type, codec.Layout] = {
     Devices: codec.Layout(
         {'sockets': codec.array(_SOCKET)}, required='pools sockets'
     ),
-    supply.Inventory: codec.Layout(required='used'),
+    placement.Inventory: codec.Layout(required='used'),
     state.Pool: codec.Layout(
         {'size_kib': _POSITIVE, 'total': _PAGES, 'free': _PAGES}
     ),
@@ -152,9 +152,9 @@ _LAYOUTS: dict[type, codec.Layout] = {
         },
         check=_check_wanted_cell,
     ),
-    estate.Flavor: codec.Layout(required='id root_gib scratch_gib'),
-    estate.Group: codec.Layout(required='max_per_host'),
-    estate.Guest: codec.Layout(
+    inventory.Flavor: codec.Layout(required='id root_gib scratch_gib'),
+    inventory.Group: codec.Layout(required='max_per_host'),
+    inventory.Guest: codec.Layout(
         {
             'flavor': _index_into('flavor'),
             'image': codec.pairs(codec.TEXT),
@@ -175,25 +175,25 @@ _LAYOUTS[state.NodeState] = codec.Layout(
     required='memory_used_mib pools shared_cpus shared_used',
     check=_check_node,
 )
-_PROVIDERS = codec.derive(Sequence[supply.Provider], _LAYOUTS)
-_LAYOUTS[estate.Compute] = codec.Layout(
+_PROVIDERS = codec.derive(Sequence[placement.Provider], _LAYOUTS)
+_LAYOUTS[inventory.ComputeNode] = codec.Layout(
     {
         'map_text': _index_into('map'),
-        'supply': dataclasses.replace(
-            _PROVIDERS.then(supply.Supply),
+        'provider_tree': dataclasses.replace(
+            _PROVIDERS.then(placement.ProviderTree),
             dump=lambda of, context: _PROVIDERS.dump(of.providers, context),
         ),
     },
-    required='node cell zone barred_flavors supply guests',
-    keys={'map_text': 'map', 'supply': 'providers'},
+    required='node cell zone barred_flavors provider_tree guests',
+    keys={'map_text': 'map', 'provider_tree': 'providers'},
     check=lambda host: _check_once('node', (n.id for n in host.nodes)),
 )
 _ALIASES = codec.derive(Mapping[str, pci.DeviceRequest], _LAYOUTS)
-_FLAVOR = codec.derive(estate.Flavor, _LAYOUTS)
+_FLAVOR = codec.derive(inventory.Flavor, _LAYOUTS)
 # The table of flavors holds the guests' copies too, which are not bootable.
 # ``dumps`` and ``loads`` convert it, since the hosts refer to it.
 _FLAVOR.schema['properties']['bootable'] = {'type': ['boolean', 'null']}
-_LAYOUTS[estate.Estate] = codec.Layout(
+_LAYOUTS[inventory.CloudSnapshot] = codec.Layout(
     {
         'flavors': codec.Codec(
             codec.array(_FLAVOR).schema,
@@ -209,7 +209,7 @@ _LAYOUTS[estate.Estate] = codec.Layout(
         'host', map(operator.attrgetter('name', 'node'), cloud.hosts)
     ),
 )
-_CLOUD = codec.derive(estate.Estate, _LAYOUTS)
+_CLOUD = codec.derive(inventory.CloudSnapshot, _LAYOUTS)
 
 #: The JSON Schema of every version. The loaders check what a schema cannot.
 SCHEMA = {
@@ -223,7 +223,7 @@ SCHEMA = {
 }
 
 
-def dumps(cloud: estate.Estate) -> str:
+def dumps(cloud: inventory.CloudSnapshot) -> str:
     """Return the text of a snapshot file."""
     flavors = {flavor: i for i, flavor in enumerate(cloud.flavors)}
     context = _Context({'flavor': flavors, 'map': {}})
@@ -237,7 +237,7 @@ def dumps(cloud: estate.Estate) -> str:
     return json.dumps(body, separators=(',', ':')) + '\n'
 
 
-def loads(data: bytes) -> estate.Estate:
+def loads(data: bytes) -> inventory.CloudSnapshot:
     """Read a snapshot file of any version.
 
     :raises InputError: naming the part that is wrong.
@@ -257,7 +257,7 @@ def loads(data: bytes) -> estate.Estate:
         context.tables['flavor'] = [
             _FLAVOR.load(each, context) for each in body['flavors']
         ]
-        cloud: estate.Estate = _CLOUD.load(body, context)
+        cloud: inventory.CloudSnapshot = _CLOUD.load(body, context)
     except (ValueError, errors.TopologyError) as error:
         raise errors.InputError(f'the snapshot is corrupt: {error}') from None
     return cloud

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from nova_epyc.core.flavor.vocabulary import Level
 from nova_epyc.toolkit.cloud import audit
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud.audit import FindingCode
 
 _UNITS = {
@@ -62,7 +62,7 @@ class CheckResult(NamedTuple):
 
 
 def check_results(
-    guests: Iterable[tuple[estate.Compute | None, estate.Guest]],
+    guests: Iterable[tuple[inventory.ComputeNode | None, inventory.Guest]],
     findings: Iterable[audit.Finding],
     domains: Collection[str],
 ) -> Iterator[CheckResult]:
@@ -94,8 +94,8 @@ def check_results(
 
 
 def _of_guest(
-    host: estate.Compute,
-    guest: estate.Guest,
+    host: inventory.ComputeNode,
+    guest: inventory.Guest,
     codes: Collection[FindingCode],
     has_domain: bool,
 ) -> Iterator[CheckResult]:

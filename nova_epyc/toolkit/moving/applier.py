@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nova_epyc import errors
 from nova_epyc.core import words
 from nova_epyc.core.topology import cpuset
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.moving import mover
 from nova_epyc.toolkit.moving.planned import PlannedCloud
 from nova_epyc.toolkit.moving.planned import PlannedGuest
@@ -31,7 +31,7 @@ class Attempt(NamedTuple):
 class Applier:
     mover: mover.Mover
     #: Returns a fresh snapshot of the cloud.
-    read: Callable[[], estate.Estate]
+    read: Callable[[], inventory.CloudSnapshot]
     #: Shows the operator a line of progress.
     say: Callable[[str], None]
     #: Asks the operator a question, and returns whether the answer is yes.
@@ -48,8 +48,8 @@ class Applier:
         return {each.step.guest.id for each in self.attempts if each.failure}
 
     def run(
-        self, plan: Callable[[estate.Estate], Sequence[Step]]
-    ) -> estate.Estate:
+        self, plan: Callable[[inventory.CloudSnapshot], Sequence[Step]]
+    ) -> inventory.CloudSnapshot:
         """Plan and move until done, and return a snapshot of the result.
 
         :param plan: Makes a plan from a snapshot, and shows it.
@@ -79,7 +79,9 @@ class Applier:
             steps = plan(cloud)
         return cloud
 
-    def _resume(self, cloud: estate.Estate) -> estate.Estate:
+    def _resume(
+        self, cloud: inventory.CloudSnapshot
+    ) -> inventory.CloudSnapshot:
         """Finish the moves of an earlier run, and wait for any others."""
         known = {guest.id for host in cloud.hosts for guest in host.guests}
         records = [i for i in self.mover.journal.read() if i.guest in known]
@@ -112,7 +114,7 @@ class Applier:
 
     def _follow(
         self, steps: Sequence[Step]
-    ) -> tuple[estate.Estate, str | None]:
+    ) -> tuple[inventory.CloudSnapshot, str | None]:
         """Make the moves; return a snapshot, and why they stopped early."""
         # The operator may have taken long to answer.
         cloud = self.read()
@@ -141,8 +143,8 @@ class Applier:
         return cloud, None
 
     def _wait_until_idle(
-        self, cloud: estate.Estate, names: Collection[str]
-    ) -> estate.Estate:
+        self, cloud: inventory.CloudSnapshot, names: Collection[str]
+    ) -> inventory.CloudSnapshot:
         """Wait until each named host has been idle; return a snapshot."""
         waiting = _busy_hosts(cloud, set(names))
         if not waiting:
@@ -164,7 +166,7 @@ class Applier:
         return cloud
 
 
-def _busy_hosts(cloud: estate.Estate, names: set[str]) -> set[str]:
+def _busy_hosts(cloud: inventory.CloudSnapshot, names: set[str]) -> set[str]:
     """Return the named hosts that migrate, or count a guest that left."""
     return {
         host.name
@@ -184,12 +186,14 @@ def _find_guest(planned: PlannedCloud, guest: str) -> PlannedGuest | None:
     return next((each for each in guests if each.record.id == guest), None)
 
 
-def _source_and_destination(step: Step, cloud: estate.Estate) -> PlannedCloud:
+def _source_and_destination(
+    step: Step, cloud: inventory.CloudSnapshot
+) -> PlannedCloud:
     names = step.source, step.destination
     return PlannedCloud.of(host for host in cloud.hosts if host.name in names)
 
 
-def _change_before(step: Step, cloud: estate.Estate) -> str | None:
+def _change_before(step: Step, cloud: inventory.CloudSnapshot) -> str | None:
     """Return what has changed since a step was planned, or None."""
     planned, guest = _source_and_destination(step, cloud), step.guest
     now = _find_guest(planned, guest.id)
@@ -218,7 +222,7 @@ def _same_pins(planned: Step, again: Step) -> bool:
 
 
 def _change_after(
-    step: Step, cloud: estate.Estate, failure: str | None
+    step: Step, cloud: inventory.CloudSnapshot, failure: str | None
 ) -> str | None:
     """Return how a move's result differs from its plan, or None.
 

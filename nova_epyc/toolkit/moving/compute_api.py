@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 from urllib import parse
 
 from nova_epyc import errors
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 
 #: From this microversion on, the API cannot force a host.
 MICROVERSION = '2.68'
 
 # With these statuses, Nova refuses to move just this guest.
 _REFUSALS = (400, 404, 409, 500)
-_ENDED = (*estate.MOVE_OVER, 'finished')
+_ENDED = (*inventory.MOVE_OVER, 'finished')
 
 
 class ApiServer(NamedTuple):

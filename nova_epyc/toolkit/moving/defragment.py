@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nova_epyc import errors
 from nova_epyc.core.topology import hostmap
 from nova_epyc.toolkit.cloud import capacity
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.moving import goals
 from nova_epyc.toolkit.moving import greedy
 from nova_epyc.toolkit.moving import search
@@ -39,16 +39,18 @@ class Proposal(NamedTuple):
     after: Figures
 
 
-def count_guests(cloud: estate.Estate) -> int:
+def count_guests(cloud: inventory.CloudSnapshot) -> int:
     return len({guest.id for host in cloud.hosts for guest in host.guests})
 
 
-def default_budget(cloud: estate.Estate) -> int:
+def default_budget(cloud: inventory.CloudSnapshot) -> int:
     return math.ceil(count_guests(cloud) * PERCENT_MOVED / 100)
 
 
 def plan(
-    cloud: estate.Estate, goal: goals.Goal, avoided: Collection[str] = ()
+    cloud: inventory.CloudSnapshot,
+    goal: goals.Goal,
+    avoided: Collection[str] = (),
 ) -> Proposal:
     start = PlannedCloud.of(cloud.hosts, avoided)
     steps = search.improve(start, goal, greedy.plan(start, goal))
@@ -90,7 +92,7 @@ def figures(cloud: PlannedCloud, goal: goals.Goal) -> Figures:
 
 
 def if_packing(
-    cloud: estate.Estate,
+    cloud: inventory.CloudSnapshot,
     goal: goals.Goal,
     avoided: Collection[str],
     actual: Proposal,
@@ -130,7 +132,7 @@ def if_packing(
     return None
 
 
-def _is_plain(guest: estate.Guest) -> bool:
+def _is_plain(guest: inventory.Guest) -> bool:
     """Return whether a guest is pinned without ``hw:l3_pinning``."""
     try:
         return (

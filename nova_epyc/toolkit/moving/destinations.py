@@ -90,13 +90,14 @@ class Destinations:
         guest: PlannedGuest,
         trial: Mapping[str, PlannedHost],
     ) -> StepWithCost | None:
-        ask, source = guest.ask(method), guest.compute.name
+        new_guest, source = guest.as_new_guest(method), guest.compute.name
         candidates = [
             found[1]
             for host in trial.values()
-            if host.name != source and (found := self._candidate(host, ask))
+            if host.name != source
+            and (found := self._candidate(host, new_guest))
         ]
-        ranking = self._ranking(planned.region_of(guest.compute), ask)
+        ranking = self._ranking(planned.region_of(guest.compute), new_guest)
         for kind in ranking.by_kind.values():
             for candidate in kind:
                 if not (
@@ -113,22 +114,27 @@ class Destinations:
                 return StepWithCost(step, candidate.room_lost)
         return None
 
-    def _ranking(self, region: Hashable, ask: admission.Ask) -> _Ranking:
-        ranking, history = self._rankings[region, ask], self._history[region]
+    def _ranking(
+        self, region: Hashable, new_guest: admission.NewGuest
+    ) -> _Ranking:
+        ranking, history = (
+            self._rankings[region, new_guest],
+            self._history[region],
+        )
         for name in dict.fromkeys(history[ranking.seen :]):
             if old := ranking.by_name.pop(name, None):
                 candidates = ranking.by_kind[old[0]]
                 del candidates[bisect.bisect_left(candidates, old[1])]
-            if new := self._candidate(self.hosts[name], ask):
+            if new := self._candidate(self.hosts[name], new_guest):
                 ranking.by_name[name] = new
                 bisect.insort(ranking.by_kind[new[0]], new[1])
         ranking.seen = len(history)
         return ranking
 
     def _candidate(
-        self, host: PlannedHost, ask: admission.Ask
+        self, host: PlannedHost, new_guest: admission.NewGuest
     ) -> tuple[Hashable, _Candidate] | None:
-        claim = host.expected_claim(ask)
+        claim = host.expected_claim(new_guest)
         if isinstance(claim, Refusal) or not claim.pins_known:
             return None
         got, alignment = claim.assignment, claim.alignment
@@ -137,7 +143,7 @@ class Destinations:
         pages = tuple(cell.page_size for cell in got.cells)
         return (host.ledger.allocator, alignment, pages), _Candidate(
             room(host.compute, host.ledger) - room(host.compute, after),
-            alignment.needless if alignment else 0,
+            alignment.extra_l3_domains if alignment else 0,
             after.free.bit_count(),
             host.name,
         )

@@ -8,7 +8,7 @@ from nova_epyc.core.allocation import scoring
 from nova_epyc.core.allocation.refusals import Code
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.toolkit.cloud import admission
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.moving.planned import Method
 from nova_epyc.toolkit.moving.planned import PlannedCloud
 from nova_epyc.toolkit.moving.planned import PlannedGuest
@@ -19,7 +19,7 @@ _ALTERNATIVES = 3
 
 
 def plan(
-    cloud: estate.Estate,
+    cloud: inventory.CloudSnapshot,
     sources: Collection[str],
     avoided: Collection[str] = (),
     *,
@@ -73,7 +73,7 @@ class _Planner:
     def __init__(self, cloud: PlannedCloud) -> None:
         self.cloud = cloud
         self._scores: dict[
-            admission.Ask, dict[PlannedHost, scoring.Score]
+            admission.NewGuest, dict[PlannedHost, scoring.Score]
         ] = {}
 
     def step(self, guest: PlannedGuest) -> Step:
@@ -91,15 +91,15 @@ class _Planner:
         return Step(guest, Method.NONE, reason=why)
 
     def _best(self, guest: PlannedGuest, method: Method) -> Step | None:
-        ask = guest.ask(method)
-        scores = self._scores.setdefault(ask, {})
+        new_guest = guest.as_new_guest(method)
+        scores = self._scores.setdefault(new_guest, {})
         ranked = []
         for position, host in enumerate(self.cloud.targets(guest)):
             step = self.cloud.step(guest, method, host)
             if isinstance(step, Step) and (claim := step.claim):
                 if host not in scores:
                     got = claim.assignment
-                    scores[host] = host.ledger.score(ask.request, got)
+                    scores[host] = host.ledger.score(new_guest.request, got)
                 harm = bool(step.loss), not claim.pins_known
                 ranked.append((harm, scores[host], position, step))
         best = [
@@ -119,7 +119,7 @@ class _Planner:
         hosts = self.cloud.targets(guest)
         if not hosts:
             return 'no other host is in its cell and availability zone'
-        cold_ask = guest.ask(Method.COLD)
+        cold_ask = guest.as_new_guest(Method.COLD)
 
         def distance(host: PlannedHost) -> float:
             answer = host.expected_claim(cold_ask)
@@ -131,8 +131,14 @@ class _Planner:
         self, guest: PlannedGuest, method: Method, host: PlannedHost
     ) -> str:
         said = f'on {host.name}, {self.cloud.step(guest, method, host)}'
-        ask, layout = guest.ask(method), host.ledger.host_map.host
-        answer, running = host.expected_claim(ask), ask.request.running
+        new_guest, layout = (
+            guest.as_new_guest(method),
+            host.ledger.host_map.host,
+        )
+        answer, running = (
+            host.expected_claim(new_guest),
+            new_guest.request.running,
+        )
         if (
             isinstance(answer, Refusal)
             and answer.code is Code.RUNNING_SHAPE

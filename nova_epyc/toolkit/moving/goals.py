@@ -6,12 +6,12 @@ import dataclasses
 import functools
 
 from nova_epyc.core.allocation import units
-from nova_epyc.core.allocation.counting import FitCounter
-from nova_epyc.core.allocation.ledger import Ledger
+from nova_epyc.core.counting import FitCounter
 from nova_epyc.core.flavor.vocabulary import Level
+from nova_epyc.core.ledger import Ledger
 from nova_epyc.core.topology.cpuset import Mask
 from nova_epyc.toolkit.cloud import admission
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.moving.planned import Method
 from nova_epyc.toolkit.moving.planned import PlannedCloud
 from nova_epyc.toolkit.moving.planned import PlannedGuest
@@ -29,17 +29,17 @@ class Goal:
 
     #: The limit on moves, or None for no limit.
     budget: int | None
-    ask: admission.Ask | None = None
+    new_guest: admission.NewGuest | None = None
     count: int = 1
     #: Whether a guest that cannot move live may be restarted.
     cold: bool = False
     #: The ids of guests that must stay.
     excluded: Collection[str] = ()
 
-    def room(self, host: estate.Compute, ledger: Ledger) -> int:
+    def room(self, host: inventory.ComputeNode, ledger: Ledger) -> int:
         """Count a host's free CCDs, or the guests of the flavor that fit."""
-        if self.ask:
-            closed = admission.closed(host, self.ask.flavor)
+        if self.new_guest:
+            closed = admission.host_refusal(host, self.new_guest.flavor)
             return 0 if closed else self._counter.count(ledger)
         if host.unavailable:
             return 0
@@ -52,8 +52,8 @@ class Goal:
 
     @functools.cached_property
     def _counter(self) -> FitCounter:
-        assert self.ask
-        return FitCounter(self.ask.request)
+        assert self.new_guest
+        return FitCounter(self.new_guest.request)
 
     def total(self, cloud: PlannedCloud) -> int:
         return sum(
@@ -64,11 +64,13 @@ class Goal:
         return self.budget is None or moves <= self.budget
 
     def is_met(self, room: int) -> bool:
-        return bool(self.ask) and room >= self.count
+        return bool(self.new_guest) and room >= self.count
 
     def score(self, room: int, realigned: int) -> tuple[int, int]:
         """Return a sort key for a plan's result. Higher is better."""
-        return (min(room, self.count), 0) if self.ask else (room, realigned)
+        return (
+            (min(room, self.count), 0) if self.new_guest else (room, realigned)
+        )
 
     def methods(self, guest: PlannedGuest) -> list[Method]:
         """Return the ways in which a guest may move, best first."""
@@ -89,8 +91,8 @@ class Goal:
 
     def unit_cpus(self, host: PlannedHost) -> list[list[Mask]]:
         """Return the CPUs of each CCD or CCX worth emptying, by node."""
-        level = self.ask and self.ask.request.spec.level
-        by_ccx = self.ask and level is not Level.CCD
+        level = self.new_guest and self.new_guest.request.spec.level
+        by_ccx = self.new_guest and level is not Level.CCD
         return [
             [u.cpus for u in (node.whole_ccxs if by_ccx else node.whole_ccds)]
             for node in host.ledger.allocator.units_of.values()

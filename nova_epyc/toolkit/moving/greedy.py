@@ -165,18 +165,18 @@ class _Planner:
             for unit_cpus in self._goal.unit_cpus(host)
         ]
         chains: list[Sequence[_Batch]] = [*nodes]
-        ask = self._goal.ask
-        if ask is None:
+        new_guest = self._goal.new_guest
+        if new_guest is None:
             chains += [
                 [[each]]
                 for each, choice in choices.items()
                 if goals.realigned(choice.step)
             ]
-        elif len(ask.request.splits[-1].cells) > 1:
+        elif len(new_guest.request.splits[-1].cells) > 1:
             turns = itertools.zip_longest(*nodes, fillvalue=())
             chains.append([batch for turn in turns for batch in turn])
         options = [b for c in chains for b in self._options(host, c, choices)]
-        if ask and not (options and _lacks_units(host, ask)):
+        if new_guest and not (options and _lacks_units(host, new_guest)):
             for chain in _for_other_needs(nodes, list(choices)):
                 options += self._options(host, chain, choices)
         for option in options:
@@ -237,8 +237,8 @@ def _emptying(
     return batches
 
 
-def _lacks_units(host: PlannedHost, ask: admission.Ask) -> bool:
-    answer = host.expected_claim(ask)
+def _lacks_units(host: PlannedHost, new_guest: admission.NewGuest) -> bool:
+    answer = host.expected_claim(new_guest)
     return isinstance(answer, Refusal) and answer.code in (
         Code.CCDS,
         Code.CCXS,

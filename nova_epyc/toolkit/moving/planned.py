@@ -14,16 +14,16 @@ from typing import NamedTuple
 
 from nova_epyc import errors
 from nova_epyc.core.allocation import selection
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.guest import migration
 from nova_epyc.core.guest.assignment import Assignment
+from nova_epyc.core.ledger import Ledger
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology.cpuset import Mask
 from nova_epyc.toolkit.cloud import admission
 from nova_epyc.toolkit.cloud import alignment
-from nova_epyc.toolkit.cloud import estate
-from nova_epyc.toolkit.cloud import moves
+from nova_epyc.toolkit.cloud import inventory
+from nova_epyc.toolkit.cloud import live_migration
 from nova_epyc.toolkit.cloud.alignment import Alignment
 
 
@@ -50,8 +50,8 @@ class ExpectedClaim(NamedTuple):
 class PlannedGuest:
     """A guest on one host, at one point of a plan."""
 
-    record: estate.Guest
-    compute: estate.Compute
+    record: inventory.Guest
+    compute: inventory.ComputeNode
     #: What a planned move gave the guest here, or None if it has not moved.
     claim: ExpectedClaim | None = None
     #: Whether that planned move was a cold one.
@@ -60,7 +60,11 @@ class PlannedGuest:
     @functools.cached_property
     def assignment(self) -> Assignment:
         """Return what the host gets back if this movable guest leaves."""
-        return self.claim.assignment if self.claim else self.record.booking()
+        return (
+            self.claim.assignment
+            if self.claim
+            else self.record.assignment_with_needs()
+        )
 
     @functools.cached_property
     def alignment(self) -> Alignment | None:
@@ -83,15 +87,17 @@ class PlannedGuest:
         live = method is Method.LIVE
         if record.state not in ('active', 'paused' if live else 'stopped'):
             return f'it is {record.state}'
-        return moves.obstacle(record.flavor, request) if live else None
+        return (
+            live_migration.obstacle(record.flavor, request) if live else None
+        )
 
-    def ask(self, method: Method) -> admission.Ask:
+    def as_new_guest(self, method: Method) -> admission.NewGuest:
         if method is Method.LIVE:
             return self._live_ask
-        return admission.Ask(self.record.flavor, self.record.request())
+        return admission.NewGuest(self.record.flavor, self.record.request())
 
     @functools.cached_property
-    def _live_ask(self) -> admission.Ask:
+    def _live_ask(self) -> admission.NewGuest:
         record = self.record
         request = migration.live_request(
             self.compute.host_map,
@@ -99,21 +105,21 @@ class PlannedGuest:
             record.assignment,
             record.shape,
         )
-        return admission.Ask(record.flavor, request)
+        return admission.NewGuest(record.flavor, request)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PlannedHost:
     """A host at one point of a plan."""
 
-    compute: estate.Compute
+    compute: inventory.ComputeNode
     ledger: Ledger
     guests: tuple[PlannedGuest, ...]
     #: Whether a guest has arrived on CPUs that the plan cannot know.
     has_unknown_pins: bool = False
 
     @classmethod
-    def of(cls, host: estate.Compute) -> 'PlannedHost':
+    def of(cls, host: inventory.ComputeNode) -> 'PlannedHost':
         guests = tuple(PlannedGuest(guest, host) for guest in host.guests)
         return cls(host, host.ledger, guests)
 
@@ -121,32 +127,37 @@ class PlannedHost:
     def name(self) -> str:
         return self.compute.name
 
-    def expected_claim(self, ask: admission.Ask) -> ExpectedClaim | Refusal:
-        if ask not in self._claims:
-            self._claims[ask] = self._admit(ask)
-        return self._claims[ask]
+    def expected_claim(
+        self, new_guest: admission.NewGuest
+    ) -> ExpectedClaim | Refusal:
+        if new_guest not in self._claims:
+            self._claims[new_guest] = self._admit(new_guest)
+        return self._claims[new_guest]
 
     @functools.cached_property
-    def _claims(self) -> dict[admission.Ask, ExpectedClaim | Refusal]:
+    def _claims(self) -> dict[admission.NewGuest, ExpectedClaim | Refusal]:
         # Cached, because guests share flavors and a step changes two hosts.
         return {}
 
-    def _admit(self, ask: admission.Ask) -> ExpectedClaim | Refusal:
-        got = admission.admit(self.compute, ask, self.ledger)
+    def _admit(self, new_guest: admission.NewGuest) -> ExpectedClaim | Refusal:
+        got = admission.admit(self.compute, new_guest, self.ledger)
         if isinstance(got, Refusal):
             return got
         if got.pinned and (
-            self.has_unknown_pins or not self._allocator_chooses(ask, got)
+            self.has_unknown_pins
+            or not self._allocator_chooses(new_guest, got)
         ):
             return ExpectedClaim(got, False, None)
         host_map = self.ledger.host_map
         return ExpectedClaim(
-            got, True, alignment.of(host_map, ask.request, got)
+            got, True, alignment.of(host_map, new_guest.request, got)
         )
 
-    def _allocator_chooses(self, ask: admission.Ask, got: Assignment) -> bool:
+    def _allocator_chooses(
+        self, new_guest: admission.NewGuest, got: Assignment
+    ) -> bool:
         """Return whether our allocator, and not Nova, picks the CPUs."""
-        if ask.request.spec.pins_l3:
+        if new_guest.request.spec.pins_l3:
             return True
         host_map = self.ledger.host_map
         if not (host_map.pack_unmarked and host_map.offers_l3):
@@ -185,7 +196,7 @@ class PlannedHost:
         cells = zip(record.cells, claim.assignment.cells, strict=False)
         if any(a.page_size and a.page_size != b.page_size for a, b in cells):
             return 'its memory would get pages of another size'
-        return moves.cpu_fault(
+        return live_migration.cpu_fault(
             record.cpu_model, guest.compute.host_map, self.ledger.host_map
         )
 
@@ -228,7 +239,7 @@ class Step(NamedTuple):
     reason: str = ''
 
     @property
-    def guest(self) -> estate.Guest:
+    def guest(self) -> inventory.Guest:
         return self.planned_guest.record
 
     @property
@@ -260,7 +271,7 @@ def loss(before: Alignment | None, after: Alignment | None) -> str | None:
         )
     if not after.worse_than(before):
         return None
-    if after.needless > before.needless:
+    if after.extra_l3_domains > before.extra_l3_domains:
         return 'it would span more L3 domains than it needs'
     return 'it would no longer have its L3 domains to itself'
 
@@ -273,7 +284,9 @@ class PlannedCloud:
 
     @classmethod
     def of(
-        cls, hosts: Iterable[estate.Compute], avoided: Collection[str] = ()
+        cls,
+        hosts: Iterable[inventory.ComputeNode],
+        avoided: Collection[str] = (),
     ) -> 'PlannedCloud':
         return cls(
             {host.name: PlannedHost.of(host) for host in hosts}, avoided
@@ -295,7 +308,7 @@ class PlannedCloud:
         self, guest: PlannedGuest, method: Method, target: PlannedHost
     ) -> Step | str:
         """Return a guest's move to a target, or why Nova would refuse it."""
-        claim = target.expected_claim(guest.ask(method))
+        claim = target.expected_claim(guest.as_new_guest(method))
         if isinstance(claim, Refusal):
             return claim.message
         free = self.hosts[guest.compute.name].ledger.free
@@ -322,6 +335,6 @@ class PlannedCloud:
         return later
 
 
-def region_of(host: estate.Compute) -> tuple[str, str]:
+def region_of(host: inventory.ComputeNode) -> tuple[str, str]:
     """Return a host's cell and zone, which a move never leaves."""
     return host.cell, host.zone

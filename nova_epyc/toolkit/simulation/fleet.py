@@ -9,32 +9,34 @@ import itertools
 import operator
 from typing import Generic, TypeVar
 
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor import needs
 from nova_epyc.core.flavor.request import Request
+from nova_epyc.core.ledger import Ledger
 from nova_epyc.core.stock import weighers
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
 from nova_epyc.core.topology import model
 from nova_epyc.core.topology.cpuset import Mask
 from nova_epyc.toolkit.cloud import admission
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 
 MOST_HOSTS = 10_000
 
 T = TypeVar('T')
 
 
-def idle_host(ledger: Ledger) -> estate.Compute:
+def idle_host(ledger: Ledger) -> inventory.ComputeNode:
     """Make an imagined host, as Nova and Placement would have it."""
     text = hostmap.encode(ledger.host_map)
-    return estate.Compute('', tuple(ledger.nodes), text, ledger.supply)
+    return inventory.ComputeNode(
+        '', tuple(ledger.nodes), text, ledger.provider_tree
+    )
 
 
 def copies(
-    models: Sequence[estate.Compute], count: int
-) -> list[estate.Compute]:
+    models: Sequence[inventory.ComputeNode], count: int
+) -> list[inventory.ComputeNode]:
     """Make ``count`` hosts, taking each of the models in turn."""
     return [
         dataclasses.replace(models[n % len(models)], name=f'host{n}')
@@ -42,7 +44,9 @@ def copies(
     ]
 
 
-def of_groups(groups: Iterable[tuple[int, Ledger]]) -> list[estate.Compute]:
+def of_groups(
+    groups: Iterable[tuple[int, Ledger]],
+) -> list[inventory.ComputeNode]:
     """Make the hosts of (count, idle ledger) groups, group by group."""
     hosts = [
         host for count, empty in groups for host in [idle_host(empty)] * count
@@ -51,55 +55,57 @@ def of_groups(groups: Iterable[tuple[int, Ledger]]) -> list[estate.Compute]:
 
 
 def nearest_refusal(
-    idle: Iterable[estate.Compute], flavor: estate.Flavor
+    idle: Iterable[inventory.ComputeNode], flavor: inventory.Flavor
 ) -> Refusal | None:
     """Return the nearest miss, if no idle host would take a flavor."""
-    ask = admission.Ask(flavor, flavor.request())
+    new_guest = admission.NewGuest(flavor, flavor.request())
     refusals = []
     for host in idle:
-        answer = admission.admit(host, ask)
+        answer = admission.admit(host, new_guest)
         if not isinstance(answer, Refusal):
             return None
         refusals.append(answer)
     return min(refusals, key=lambda refusal: refusal.shortfall)
 
 
-def kinds(hosts: Iterable[estate.Compute]) -> list[tuple[estate.Compute, int]]:
+def kinds(
+    hosts: Iterable[inventory.ComputeNode],
+) -> list[tuple[inventory.ComputeNode, int]]:
     """Return an idle host of each kind, and the number of that kind."""
     alike = collections.defaultdict(list)
     for host in map(emptied, hosts):
-        traits = host.supply.own_traits
+        traits = host.provider_tree.own_traits
         alike[host.map_text, host.nodes, traits, host.barred_flavors].append(
             host
         )
     return [(each[0], len(each)) for each in alike.values()]
 
 
-def usable(host: estate.Compute) -> bool:
+def usable(host: inventory.ComputeNode) -> bool:
     """Say whether a host takes guests, and its L3 domains are known."""
     known = host.host_map.host
     return bool(known and known.l3_domains) and not host.unavailable
 
 
-def emptied(host: estate.Compute) -> estate.Compute:
+def emptied(host: inventory.ComputeNode) -> inventory.ComputeNode:
     """Return a copy of a host with no guests."""
     nodes = tuple(node.emptied() for node in host.nodes)
     return dataclasses.replace(
         host,
         nodes=nodes,
-        supply=host.supply.emptied(),
+        provider_tree=host.provider_tree.emptied(),
         guests=(),
         devices=host.devices and host.devices.emptied(),
     )
 
 
-def packing_unmarked(host: estate.Compute) -> estate.Compute:
+def packing_unmarked(host: inventory.ComputeNode) -> inventory.ComputeNode:
     """Return a copy of a host with ``[epyc] pack_unmarked_guests`` on."""
     changed = dataclasses.replace(host.host_map, pack_unmarked=True)
     return dataclasses.replace(host, map_text=hostmap.encode(changed))
 
 
-def packing_nodes(host: estate.Compute) -> estate.Compute:
+def packing_nodes(host: inventory.ComputeNode) -> inventory.ComputeNode:
     """Return a copy of a host that fills one NUMA node before the next."""
     changed = dataclasses.replace(
         host.host_map, pack_nodes=True, always_packs=False
@@ -107,22 +113,22 @@ def packing_nodes(host: estate.Compute) -> estate.Compute:
     return dataclasses.replace(host, map_text=hostmap.encode(changed))
 
 
-def dedicated_cpus(hosts: Iterable[estate.Compute]) -> int:
+def dedicated_cpus(hosts: Iterable[inventory.ComputeNode]) -> int:
     return sum(n.dedicated.bit_count() for host in hosts for n in host.nodes)
 
 
-def shared_vcpus(hosts: Iterable[estate.Compute]) -> int:
+def shared_vcpus(hosts: Iterable[inventory.ComputeNode]) -> int:
     """Count the floating vCPUs that Placement would allow on some hosts."""
-    return sum(host.supply.capacity(needs.VCPU) for host in hosts)
+    return sum(host.provider_tree.capacity(needs.VCPU) for host in hosts)
 
 
-def taken_vcpus(hosts: Sequence[estate.Compute]) -> int:
+def taken_vcpus(hosts: Sequence[inventory.ComputeNode]) -> int:
     """Count the floating vCPUs of the guests on some hosts."""
-    free = sum(host.supply.free(needs.VCPU) for host in hosts)
+    free = sum(host.provider_tree.free(needs.VCPU) for host in hosts)
     return shared_vcpus(hosts) - free
 
 
-def taken_cpus(hosts: Iterable[estate.Compute]) -> int:
+def taken_cpus(hosts: Iterable[inventory.ComputeNode]) -> int:
     """Count the pinned and fenced CPUs of some hosts."""
     return sum(
         (node.dedicated & ~node.free).bit_count()
@@ -134,14 +140,14 @@ def taken_cpus(hosts: Iterable[estate.Compute]) -> int:
 class SimulatedHost:
     """A ``usable`` host, as guests come and go."""
 
-    def __init__(self, origin: estate.Compute) -> None:
+    def __init__(self, origin: inventory.ComputeNode) -> None:
         assert origin.host_map.host
         self.origin = origin
         self.topology: model.Host = origin.host_map.host
         self.ledger = origin.ledger
         self._weighed = (
             self.ledger,
-            weighers.free_resources(self.ledger.supply),
+            weighers.free_resources(self.ledger.provider_tree),
         )
 
     @property
@@ -149,7 +155,7 @@ class SimulatedHost:
         if self._weighed[0] is not self.ledger:
             self._weighed = (
                 self.ledger,
-                weighers.free_resources(self.ledger.supply),
+                weighers.free_resources(self.ledger.provider_tree),
             )
         return self._weighed[1]
 
@@ -170,13 +176,16 @@ class SimulatedHost:
             listed[node.id] = list(map(cpuset.of, cores))
         return listed
 
-    def not_offered(self, ask: admission.Ask) -> Refusal | None:
+    def not_offered(self, new_guest: admission.NewGuest) -> Refusal | None:
         """Return why Placement or aggregates would skip this host, if so."""
-        supply, wanted = self.ledger.supply, ask.request.needs
+        provider_tree, wanted = (
+            self.ledger.provider_tree,
+            new_guest.request.needs,
+        )
         return (
-            admission.closed(self.origin, ask.flavor)
-            or supply.barrier(wanted)
-            or supply.shortage(wanted)
+            admission.host_refusal(self.origin, new_guest.flavor)
+            or provider_tree.trait_refusal(wanted)
+            or provider_tree.shortage(wanted)
         )
 
 
@@ -189,24 +198,24 @@ class AnswerCache(Generic[T]):
     def __init__(
         self,
         hosts: Sequence[SimulatedHost],
-        question: Callable[[SimulatedHost, admission.Ask], T],
+        question: Callable[[SimulatedHost, admission.NewGuest], T],
     ) -> None:
         self._hosts, self._question = hosts, question
         self._kept: dict[
             tuple[str, Request], tuple[list[Ledger], list[T]]
         ] = {}
 
-    def get(self, ask: admission.Ask) -> Sequence[T]:
+    def get(self, new_guest: admission.NewGuest) -> Sequence[T]:
         """Return each host's answer now, in the order of the hosts."""
         # Aggregates bar a flavor by its name.
-        key = ask.flavor.name, ask.request
+        key = new_guest.flavor.name, new_guest.request
         ledgers = [host.ledger for host in self._hosts]
         if kept := self._kept.get(key):
             asked, answers = kept
             changed = map(operator.is_not, asked, ledgers)
             for n in itertools.compress(itertools.count(), changed):
-                answers[n] = self._question(self._hosts[n], ask)
+                answers[n] = self._question(self._hosts[n], new_guest)
         else:
-            answers = [self._question(host, ask) for host in self._hosts]
+            answers = [self._question(host, new_guest) for host in self._hosts]
         self._kept[key] = ledgers, answers
         return answers

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from nova_epyc.core import words
 from nova_epyc.core.flavor import needs
 from nova_epyc.core.flavor import vocabulary
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 
 CPU_POLICY = 'hw:cpu_policy'
 MIB_PER_VCPU = 512
@@ -38,7 +38,7 @@ class GuestDefaults:
         *,
         real_policy: bool = False,
         real_level: bool = False,
-    ) -> estate.Flavor:
+    ) -> inventory.Flavor:
         """Make one guest's flavor, filling in what is not given.
 
         :param real_policy: Whether a missing CPU policy really means shared.
@@ -54,7 +54,7 @@ class GuestDefaults:
             self._assumed[f'shared CPUs, as there is no {CPU_POLICY}'] += 1
         elif pinned is not False:
             own = self._completed(own, real_level)
-        return estate.Flavor(name, vcpus, memory_mib, own)
+        return inventory.Flavor(name, vcpus, memory_mib, own)
 
     def assumptions(self, noun: str) -> list[str]:
         """Describe each guess, with how often it was made.

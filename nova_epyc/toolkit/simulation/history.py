@@ -12,7 +12,7 @@ import re
 
 from nova_epyc import errors
 from nova_epyc.core.flavor import vocabulary
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.readers import pasted
 from nova_epyc.toolkit.simulation import clock
 from nova_epyc.toolkit.simulation import guest_defaults
@@ -37,7 +37,7 @@ Row = Mapping[str, str]
 
 
 #: Returns the cloud's flavor of a name, if it has one.
-Named = Callable[[str], estate.Flavor | None]
+Named = Callable[[str], inventory.Flavor | None]
 
 
 def read(
@@ -56,7 +56,7 @@ def read(
         row.get(name, '') for _, row in rows for name in ('start', 'end')
     )
     timed: list[tuple[float, int, int, traces.Event]] = []
-    known: set[estate.Flavor] = set()
+    known: set[inventory.Flavor] = set()
     for line, row in rows:
         try:
             flavor = _flavor(row, names, assumed, named)
@@ -175,7 +175,7 @@ def _flavor(
     columns: Sequence[str],
     assumed: guest_defaults.GuestDefaults,
     named: Named,
-) -> estate.Flavor:
+) -> inventory.Flavor:
     specs = _extra_specs(row.get('extra_specs', '{}'))
     specs |= {name: value for name, value in row.items() if ':' in name}
     name = row.get('flavor')

@@ -55,49 +55,56 @@ class Kubelet:
         self._hosts = hosts
         self._loads = fleet.AnswerCache(hosts, _allocated_if_passed)
 
-    def choose(self, ask: admission.Ask) -> replay.Choice | None:
-        loads = self._loads.get(ask)
+    def choose(self, new_guest: admission.NewGuest) -> replay.Choice | None:
+        loads = self._loads.get(new_guest)
         if (least := min(loads)) == math.inf:
             return None
         host = self._hosts[loads.index(least)]
-        cpus = take(host.topology, host.ledger.free, _need(ask))
+        cpus = take(host.topology, host.ledger.free, _need(new_guest))
         assert cpus is not None
-        return host, _assignment(host, ask, cpus)
+        return host, _assignment(host, new_guest, cpus)
 
     def why_not(
-        self, host: fleet.SimulatedHost, ask: admission.Ask
+        self, host: fleet.SimulatedHost, new_guest: admission.NewGuest
     ) -> Refusal:
-        refusal = _refusal(host, ask)
+        refusal = _refusal(host, new_guest)
         assert refusal
         return refusal
 
 
-def _need(ask: admission.Ask) -> int:
-    return ask.request.pinned_vcpus + ask.request.numa.isolate_emulator
+def _need(new_guest: admission.NewGuest) -> int:
+    return (
+        new_guest.request.pinned_vcpus
+        + new_guest.request.numa.isolate_emulator
+    )
 
 
-def _refusal(host: fleet.SimulatedHost, ask: admission.Ask) -> Refusal | None:
-    if refusal := host.not_offered(ask):
+def _refusal(
+    host: fleet.SimulatedHost, new_guest: admission.NewGuest
+) -> Refusal | None:
+    if refusal := host.not_offered(new_guest):
         return refusal
-    if host.ledger.free.bit_count() < _need(ask):
-        return Refusal(Code.CORES, f'needs {_need(ask)} free CPUs', 0.5)
-    if not _has_pages(host, ask):
-        mib = ask.request.memory_mib
+    if host.ledger.free.bit_count() < _need(new_guest):
+        return Refusal(Code.CORES, f'needs {_need(new_guest)} free CPUs', 0.5)
+    if not _has_pages(host, new_guest):
+        mib = new_guest.request.memory_mib
         return Refusal(Code.MEMORY, f'needs {mib} MiB of free pages', 0.5)
     return None
 
 
 def _allocated_if_passed(
-    host: fleet.SimulatedHost, ask: admission.Ask
+    host: fleet.SimulatedHost, new_guest: admission.NewGuest
 ) -> float:
-    if _refusal(host, ask):
+    if _refusal(host, new_guest):
         return math.inf
-    name = needs.PCPU if ask.request.pinned_vcpus else needs.VCPU
-    supply = host.ledger.supply
-    return 1 - supply.free(name) / max(supply.capacity(name), 1)
+    name = needs.PCPU if new_guest.request.pinned_vcpus else needs.VCPU
+    provider_tree = host.ledger.provider_tree
+    return 1 - provider_tree.free(name) / max(provider_tree.capacity(name), 1)
 
 
-def _has_pages(host: fleet.SimulatedHost, ask: admission.Ask) -> bool:
+def _has_pages(
+    host: fleet.SimulatedHost, new_guest: admission.NewGuest
+) -> bool:
     """Say whether the host as a whole has the pages that a flavor names."""
     return all(
         sum(
@@ -105,22 +112,22 @@ def _has_pages(host: fleet.SimulatedHost, ask: admission.Ask) -> bool:
             for node in host.ledger.nodes
             for pool in node.eligible_pools(cell.page_size)
         )
-        >= ask.request.memory_mib * 1024
-        for cell in ask.request.cells[:1]
+        >= new_guest.request.memory_mib * 1024
+        for cell in new_guest.request.cells[:1]
         if cell.page_size
     )
 
 
 def _assignment(
-    host: fleet.SimulatedHost, ask: admission.Ask, cpus: list[int]
+    host: fleet.SimulatedHost, new_guest: admission.NewGuest, cpus: list[int]
 ) -> Assignment:
     """Make the assignment of a guest that gets these CPUs."""
-    if not ask.request.cells:
-        return Assignment(needs=ask.request.needs)
+    if not new_guest.request.cells:
+        return Assignment(needs=new_guest.request.needs)
     # All memory is booked on the first node, since only totals are read.
     node, left = host.ledger.nodes[0], iter(cpus)
     cells = []
-    for cell in ask.request.cells:
+    for cell in new_guest.request.cells:
         pools = [p for p in node.eligible_pools(cell.page_size) if p.total]
         cells.append(
             AssignedCell(
@@ -133,7 +140,7 @@ def _assignment(
         )
     # What is left is the emulator thread's.
     cells[0] = dataclasses.replace(cells[0], fence=cpuset.of(left))
-    request = ask.request
+    request = new_guest.request
     return Assignment(
         tuple(cells), request.needs, request.numa.isolate_emulator
     )

@@ -15,14 +15,14 @@ from nova.virt import hardware
 
 from nova_epyc import errors
 from nova_epyc.core.allocation import state
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.flavor import needs
 from nova_epyc.core.guest.assignment import Assignment
-from nova_epyc.core.stock.supply import DEFAULT_CPU_RATIO
+from nova_epyc.core.ledger import Ledger
+from nova_epyc.core.stock.placement import DEFAULT_CPU_RATIO
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
 from nova_epyc.seams import convert
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.simulation import fleet
 
 objects.register_all()
@@ -33,7 +33,7 @@ _RAM_RATIO = 1.0
 _PACKING = 'packing_host_numa_cells_allocation_strategy'
 
 
-def request_spec(flavor: estate.Flavor) -> Any:
+def request_spec(flavor: inventory.Flavor) -> Any:
     """Make a flavor's ``RequestSpec`` as the API does, with a plain image."""
     nova_flavor = objects.Flavor(
         id=1,
@@ -97,7 +97,11 @@ class HostView:
         return self._state
 
     def _update(self) -> None:
-        host, made, supply = self.host, self._state, self.host.ledger.supply
+        host, made, provider_tree = (
+            self.host,
+            self._state,
+            self.host.ledger.provider_tree,
+        )
         for cell, node in zip(self._cells, host.ledger.nodes, strict=True):
             if self._shown.get(node.id) is not node:
                 self._shown[node.id] = node
@@ -109,10 +113,10 @@ class HostView:
                     pages.used = pool.total - pool.free
         # A new object, as after Nova's own accounting.
         made.numa_topology = objects.NUMATopology(cells=self._cells)
-        made.free_ram_mb = supply.free(needs.MEMORY)
-        made.free_disk_mb = supply.free(needs.DISK) * 1024
+        made.free_ram_mb = provider_tree.free(needs.MEMORY)
+        made.free_disk_mb = provider_tree.free(needs.DISK) * 1024
         made.vcpus_used = sum(
-            supply.capacity(name) - supply.free(name)
+            provider_tree.capacity(name) - provider_tree.free(name)
             for name in (needs.PCPU, needs.VCPU)
         )
         self._ledger = host.ledger
@@ -126,7 +130,7 @@ class NovasFit:
         self._spec = functools.cache(request_spec)
 
     def fit(
-        self, host: fleet.SimulatedHost, flavor: estate.Flavor
+        self, host: fleet.SimulatedHost, flavor: inventory.Flavor
     ) -> Assignment | None:
         seen = self._view(host).state()
         with packing(host.ledger.host_map.nova_packs_nodes):

@@ -67,14 +67,16 @@ class Outcome:
         self.examples: dict[Reason, str] = {}
         self._uses: list[Use] = []
 
-    def placed(self, ask: admission.Ask, use: Use, aligned: bool) -> None:
-        self._count(ask, use).aligned += aligned
+    def placed(
+        self, new_guest: admission.NewGuest, use: Use, aligned: bool
+    ) -> None:
+        self._count(new_guest, use).aligned += aligned
 
     def refused(
-        self, ask: admission.Ask, use: Use, cause: str, message: str
+        self, new_guest: admission.NewGuest, use: Use, cause: str, message: str
     ) -> None:
-        self._count(ask, use).refused += 1
-        reason = Reason(ask.flavor.name, cause)
+        self._count(new_guest, use).refused += 1
+        reason = Reason(new_guest.flavor.name, cause)
         self.reasons[reason] += 1
         self.examples.setdefault(reason, message)
 
@@ -90,9 +92,9 @@ class Outcome:
         columns = zip(*self._uses, strict=True)
         return Use(*(sum(each) / len(each) for each in columns))
 
-    def _count(self, ask: admission.Ask, use: Use) -> RequestCounts:
+    def _count(self, new_guest: admission.NewGuest, use: Use) -> RequestCounts:
         self._uses.append(use)
-        kind = self.pinned if ask.request.pinned_vcpus else self.shared
-        counts = kind[ask.flavor.name]
+        kind = self.pinned if new_guest.request.pinned_vcpus else self.shared
+        counts = kind[new_guest.flavor.name]
         counts.requests += 1
         return counts

@@ -11,9 +11,9 @@ from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor.needs import Needs
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.guest.assignment import Assignment
-from nova_epyc.core.stock.supply import Supply
+from nova_epyc.core.stock.placement import ProviderTree
 from nova_epyc.toolkit.cloud import admission
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.simulation import fleet
 from nova_epyc.toolkit.simulation import outcomes
 from nova_epyc.toolkit.simulation import traces
@@ -22,11 +22,11 @@ Choice = tuple[fleet.SimulatedHost, Assignment]
 
 
 class Policy(Protocol):
-    def choose(self, ask: admission.Ask) -> Choice | None:
+    def choose(self, new_guest: admission.NewGuest) -> Choice | None:
         """Return a guest's host and pins, or None to refuse the guest."""
 
     def why_not(
-        self, host: fleet.SimulatedHost, ask: admission.Ask
+        self, host: fleet.SimulatedHost, new_guest: admission.NewGuest
     ) -> Refusal:
         """Return what one host lacks for a guest that was just refused."""
 
@@ -42,7 +42,7 @@ class Replay:
 
     def __init__(
         self,
-        hosts: Sequence[estate.Compute],
+        hosts: Sequence[inventory.ComputeNode],
         policy: MakePolicy,
         outcome: outcomes.Outcome | None = None,
     ) -> None:
@@ -51,8 +51,8 @@ class Replay:
         self.guests: dict[int, Choice] = {}
         self._policy = policy(self.hosts)
         self._refusals = fleet.AnswerCache(self.hosts, self._policy.why_not)
-        self._ask = functools.cache(
-            lambda flavor: admission.Ask(flavor, flavor.request())
+        self._new_guest = functools.cache(
+            lambda flavor: admission.NewGuest(flavor, flavor.request())
         )
         self._fewest_domains = functools.cache(_fewest_domains)
         self._use = outcomes.Use(
@@ -70,8 +70,8 @@ class Replay:
         return self.outcome
 
     def _arrive(self, event: traces.Arrival) -> None:
-        ask = self._ask(event.flavor)
-        choice = self._policy.choose(ask)
+        new_guest = self._new_guest(event.flavor)
+        choice = self._policy.choose(new_guest)
         if choice:
             host, assignment = self.guests[event.guest] = choice
             assert not assignment.owned & ~host.ledger.free, 'guests overlap'
@@ -80,29 +80,35 @@ class Replay:
         if not event.counted:
             return
         if choice:
-            self.outcome.placed(ask, self._use, self._aligned(ask, *choice))
+            self.outcome.placed(
+                new_guest, self._use, self._aligned(new_guest, *choice)
+            )
         else:
-            self.outcome.refused(ask, self._use, *self._nearest_miss(ask))
+            self.outcome.refused(
+                new_guest, self._use, *self._nearest_miss(new_guest)
+            )
 
     def _aligned(
         self,
-        ask: admission.Ask,
+        new_guest: admission.NewGuest,
         host: fleet.SimulatedHost,
         assignment: Assignment,
     ) -> bool:
-        request = ask.request.with_cells(assignment.cells)
+        request = new_guest.request.with_cells(assignment.cells)
         fewest = self._fewest_domains(host, request)
         return 0 < assignment.span(host.topology) <= fewest
 
-    def _nearest_miss(self, ask: admission.Ask) -> tuple[str, str]:
+    def _nearest_miss(self, new_guest: admission.NewGuest) -> tuple[str, str]:
         """Return the cause and message of the host that came closest."""
         refusal, host = min(
-            zip(self._refusals.get(ask), self.hosts, strict=True),
+            zip(self._refusals.get(new_guest), self.hosts, strict=True),
             key=lambda each: each[0].shortfall,
         )
         cause = str(refusal.code)
         if refusal.code is Code.RESOURCES:
-            cause += ':' + _scarce_class(host.ledger.supply, ask.request.needs)
+            cause += ':' + _scarce_class(
+                host.ledger.provider_tree, new_guest.request.needs
+            )
         return cause, f'on {host.origin.name} it {refusal.message}'
 
 
@@ -110,9 +116,9 @@ def _fewest_domains(host: fleet.SimulatedHost, request: Request) -> int:
     return planning.fewest_domains(host.topology, request)
 
 
-def _scarce_class(supply: Supply, wanted: Needs) -> str:
+def _scarce_class(provider_tree: ProviderTree, wanted: Needs) -> str:
     return next(
         name
         for name, amount in wanted.amounts
-        if supply.shortage(wanted._replace(amounts=((name, amount),)))
+        if provider_tree.shortage(wanted._replace(amounts=((name, amount),)))
     )

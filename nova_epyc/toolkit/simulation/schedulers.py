@@ -30,32 +30,34 @@ class StockNova:
         self._filtered = fleet.AnswerCache(hosts, self._free_if_passed)
         self._fit = stock_fit.StockFit()
 
-    def choose(self, ask: admission.Ask) -> replay.Choice | None:
-        filtered = self._filtered.get(ask)
+    def choose(self, new_guest: admission.NewGuest) -> replay.Choice | None:
+        filtered = self._filtered.get(new_guest)
         hosts = list(itertools.compress(self._hosts, filtered))
         free = list(filter(None, filtered))
         weights = weighers.weights(free, free) if free else []
         while weights:
             best = weights.index(max(weights))
-            if assignment := self._fit.fit(hosts[best], ask):
+            if assignment := self._fit.fit(hosts[best], new_guest):
                 return hosts[best], assignment
             del hosts[best], weights[best]
         return None
 
     def why_not(
-        self, host: fleet.SimulatedHost, ask: admission.Ask
+        self, host: fleet.SimulatedHost, new_guest: admission.NewGuest
     ) -> Refusal:
-        if refusal := host.not_offered(ask):
+        if refusal := host.not_offered(new_guest):
             return refusal
         answer = nova_fit.fit(
-            host.ledger.host_map, host.ledger.nodes, ask.request
+            host.ledger.host_map, host.ledger.nodes, new_guest.request
         )
         return answer if isinstance(answer, Refusal) else _NOVA_REFUSES
 
     def _free_if_passed(
-        self, host: fleet.SimulatedHost, ask: admission.Ask
+        self, host: fleet.SimulatedHost, new_guest: admission.NewGuest
     ) -> weighers.FreeResources | None:
-        if stock_fit.passes(host, ask.request) and not host.not_offered(ask):
+        if stock_fit.passes(host, new_guest.request) and not host.not_offered(
+            new_guest
+        ):
             return host.free_resources
         return None
 
@@ -74,10 +76,10 @@ class Epyc(StockNova):
         super().__init__(hosts)
         self._candidates = fleet.AnswerCache(hosts, _candidate)
 
-    def choose(self, ask: admission.Ask) -> replay.Choice | None:
-        if not ask.request.spec.pins_l3:
-            return self._choose_plain(ask)
-        candidates = list(filter(None, self._candidates.get(ask)))
+    def choose(self, new_guest: admission.NewGuest) -> replay.Choice | None:
+        if not new_guest.request.spec.pins_l3:
+            return self._choose_plain(new_guest)
+        candidates = list(filter(None, self._candidates.get(new_guest)))
         if not candidates:
             return None
         # At its default multiplier, EpycWeigher leaves Nova's only the ties.
@@ -93,36 +95,38 @@ class Epyc(StockNova):
         return best.host, best.assignment
 
     def why_not(
-        self, host: fleet.SimulatedHost, ask: admission.Ask
+        self, host: fleet.SimulatedHost, new_guest: admission.NewGuest
     ) -> Refusal:
-        answer = admission.admit(host.origin, ask, host.ledger)
+        answer = admission.admit(host.origin, new_guest, host.ledger)
         return answer if isinstance(answer, Refusal) else _NOVA_REFUSES
 
-    def _choose_plain(self, ask: admission.Ask) -> replay.Choice | None:
-        if not (choice := super().choose(ask)):
+    def _choose_plain(
+        self, new_guest: admission.NewGuest
+    ) -> replay.Choice | None:
+        if not (choice := super().choose(new_guest)):
             return None
         host, novas = choice
-        policy = ask.request.numa.thread_policy
+        policy = new_guest.request.numa.thread_policy
         return host, host.ledger.repacked(novas, policy)
 
     def _free_if_passed(
-        self, host: fleet.SimulatedHost, ask: admission.Ask
+        self, host: fleet.SimulatedHost, new_guest: admission.NewGuest
     ) -> weighers.FreeResources | None:
-        if host.ledger.allocator.check(ask.request):
+        if host.ledger.allocator.check(new_guest.request):
             return None
-        return super()._free_if_passed(host, ask)
+        return super()._free_if_passed(host, new_guest)
 
 
 def _candidate(
-    host: fleet.SimulatedHost, ask: admission.Ask
+    host: fleet.SimulatedHost, new_guest: admission.NewGuest
 ) -> _Candidate | None:
     # Most hosts of a busy fleet are full, and wording a refusal takes time.
-    if host.ledger.free.bit_count() < ask.request.pinned_vcpus:
+    if host.ledger.free.bit_count() < new_guest.request.pinned_vcpus:
         return None
-    answer = admission.admit(host.origin, ask, host.ledger)
+    answer = admission.admit(host.origin, new_guest, host.ledger)
     if isinstance(answer, Refusal):
         return None
-    score = host.ledger.score(ask.request, answer)
+    score = host.ledger.score(new_guest.request, answer)
     return _Candidate(score, host.free_resources, host, answer)
 
 

@@ -10,7 +10,7 @@ import itertools
 from typing import NamedTuple
 
 from nova_epyc.toolkit.cloud import admission
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.simulation import fleet
 from nova_epyc.toolkit.simulation import outcomes
 from nova_epyc.toolkit.simulation import replay
@@ -18,7 +18,7 @@ from nova_epyc.toolkit.simulation import traces
 
 
 class SizedFleet(NamedTuple):
-    hosts: Sequence[estate.Compute]
+    hosts: Sequence[inventory.ComputeNode]
     outcome: outcomes.Outcome
 
 
@@ -31,7 +31,7 @@ class Sizer:
 
     def __init__(
         self,
-        hosts: Sequence[estate.Compute],
+        hosts: Sequence[inventory.ComputeNode],
         events: Sequence[traces.Event],
         percent: float,
         progress: Callable[
@@ -78,7 +78,9 @@ class Sizer:
                 {
                     flavor: count
                     for flavor, count in self._requests.items()
-                    if not idle.choose(admission.Ask(flavor, flavor.request()))
+                    if not idle.choose(
+                        admission.NewGuest(flavor, flavor.request())
+                    )
                 }
             )
         )
@@ -86,7 +88,7 @@ class Sizer:
     def _try(self, count: int, policy: replay.MakePolicy) -> SizedFleet | None:
         hosts = self._hosts(count)
         played = replay.Replay(hosts, policy)
-        refused = collections.Counter[estate.Flavor]()
+        refused = collections.Counter[inventory.Flavor]()
         for event in self._progress(self._events):
             played.play([event])
             if (
@@ -99,7 +101,9 @@ class Sizer:
                     return None
         return SizedFleet(hosts, played.outcome)
 
-    def _exceeded(self, refused: collections.Counter[estate.Flavor]) -> bool:
+    def _exceeded(
+        self, refused: collections.Counter[inventory.Flavor]
+    ) -> bool:
         return any(
             100 * sum(refused[flavor] for flavor in flavors)
             > self._percent * sum(self._requests[flavor] for flavor in flavors)
@@ -107,11 +111,11 @@ class Sizer:
         )
 
     @functools.cached_property
-    def _pinned_and_shared(self) -> tuple[set[estate.Flavor], ...]:
+    def _pinned_and_shared(self) -> tuple[set[inventory.Flavor], ...]:
         pinned = {f for f in self._requests if f.request().pinned_vcpus}
         return pinned, self._requests.keys() - pinned
 
-    def _hosts(self, count: int) -> list[estate.Compute]:
+    def _hosts(self, count: int) -> list[inventory.ComputeNode]:
         # A kind with n hosts has its turn every 1/n.
         turns = heapq.merge(
             *(

@@ -37,13 +37,13 @@ def passes(host: fleet.SimulatedHost, request: Request) -> bool:
 
 class StockFit:
     def fit(
-        self, host: fleet.SimulatedHost, ask: admission.Ask
+        self, host: fleet.SimulatedHost, new_guest: admission.NewGuest
     ) -> Assignment | None:
-        request = ask.request
+        request = new_guest.request
         if not request.cells:
             return Assignment(needs=request.needs)
         if not _is_simple(request):
-            found = self._nova.fit(host, ask.flavor)
+            found = self._nova.fit(host, new_guest.flavor)
             return found and dataclasses.replace(found, needs=request.needs)
         ledger = host.ledger
         answer = nova_fit.fit(ledger.host_map, ledger.nodes, request)

@@ -7,13 +7,13 @@ import random
 from typing import NamedTuple
 
 from nova_epyc import errors
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.simulation import fleet
 
 
 class Arrival(NamedTuple):
     guest: int
-    flavor: estate.Flavor
+    flavor: inventory.Flavor
     #: Whether the arrival is counted. None is while the cloud warms up.
     counted: bool = True
 
@@ -26,7 +26,7 @@ class Departure(NamedTuple):
 
 Event = Arrival | Departure
 #: Flavors, and how often each is asked for.
-Mix = Sequence[tuple[estate.Flavor, float]]
+Mix = Sequence[tuple[inventory.Flavor, float]]
 
 
 @dataclasses.dataclass
@@ -77,7 +77,7 @@ def generate(
 
 
 def at_load(
-    hosts: Sequence[estate.Compute],
+    hosts: Sequence[inventory.ComputeNode],
     mix: Mix,
     load: int,
     requests: int,
@@ -96,13 +96,13 @@ def at_load(
     return list(generate(mix, cpus - taken, requests, seed, shared))
 
 
-def flavors_of(events: Iterable[Event]) -> list[estate.Flavor]:
+def flavors_of(events: Iterable[Event]) -> list[inventory.Flavor]:
     arrivals = (event for event in events if isinstance(event, Arrival))
     return list(dict.fromkeys(event.flavor for event in arrivals))
 
 
 def _size(
-    flavor: estate.Flavor, pinned: _Demand, shared: _Demand
+    flavor: inventory.Flavor, pinned: _Demand, shared: _Demand
 ) -> tuple[_Demand, int]:
     pins = flavor.request().pinned_vcpus
     demand, size = (pinned, pins) if pins else (shared, flavor.vcpus)

@@ -6,9 +6,9 @@ import json
 import os
 import subprocess
 
-from nova_epyc.core.stock import supply
+from nova_epyc.core.stock import placement
 from nova_epyc.toolkit.cloud import backout
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from tests.unit.cli import shell
 from tests.unit.cli import test_cloud
 from tests.unit.cli import test_manual
@@ -42,13 +42,13 @@ def commands(fix, **variables):
 
 
 def flavor(name, specs, vcpus=4):
-    return estate.Flavor(name, vcpus, 1024 * vcpus, specs, id=name)
+    return inventory.Flavor(name, vcpus, 1024 * vcpus, specs, id=name)
 
 
 def stock(*guests, **fields):
     """A host on the stock driver, with none of our traits."""
     host = test_cloud.host('a', *guests, map_text=None, **fields)
-    return dataclasses.replace(host, supply=supply.Supply())
+    return dataclasses.replace(host, provider_tree=placement.ProviderTree())
 
 
 class BackoutTest(test_cloud.TestCase):

@@ -18,7 +18,7 @@ from nova.objects import image_meta
 from nova_epyc import errors
 from nova_epyc.toolkit.catalogue import entries
 from nova_epyc.toolkit.catalogue import keys
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from tests import shared
 from tests.unit.cli import shell
 
@@ -29,8 +29,8 @@ SPECS = {
     'hw:l3_pinning': 'ccx',
     'owner': "O'Neil|db",
 }
-DB = estate.Flavor('db 8', 8, 16384, SPECS, 40, 12)
-SMALL = estate.Flavor('m1.small', 1, 2048, {}, 20)
+DB = inventory.Flavor('db 8', 8, 16384, SPECS, 40, 12)
+SMALL = inventory.Flavor('m1.small', 1, 2048, {}, 20)
 PROMPTS = '[op@ctl ~(admin)]$ ', 'op@ctl:~$ ', '(venv) # ', 'PS C:\\> '
 
 
@@ -144,7 +144,7 @@ class FormsTest(unittest.TestCase):
                 'm1.small~1~2048~20~\n\nbig~2.0~64~0~"a:b=1\nc:d=2,3"\n'
                 'Total~3~2112~20~\n'
             ).replace('~', delimiter)
-            big = estate.Flavor('big', 2, 64, {'a:b': '1', 'c:d': '2,3'})
+            big = inventory.Flavor('big', 2, 64, {'a:b': '1', 'c:d': '2,3'})
             self.assertEqual([SMALL, big], entries.read(text))
 
     def test_a_script(self):
@@ -208,7 +208,7 @@ class FormsTest(unittest.TestCase):
             """curl -d '{"extra_specs": {"hw:cpu_policy": "x"}}' $URL\n"""
         )
         specs = {'a:b': 'c#d', 'h:i': 'j'}
-        self.assertEqual(estate.Flavor('old', 2, 64, specs, 1, 1), flavor)
+        self.assertEqual(inventory.Flavor('old', 2, 64, specs, 1, 1), flavor)
         self.assertEqual(
             ['line 5', 'line 6', 'line 7'], [each.name for each in faults]
         )
@@ -241,11 +241,11 @@ class FormsTest(unittest.TestCase):
             at = text.rindex('^0')
             found = entries.read(text[:at])
             self.assertIsInstance(found[-1], entries.BadFlavor, text[:at])
-            sound = [e for e in found if isinstance(e, estate.Flavor)]
+            sound = [e for e in found if isinstance(e, inventory.Flavor)]
             self.assertIn(sound, ([], [SMALL]))
 
     def test_a_bad_flavor_hides_no_other(self):
-        typo = estate.Flavor('typo', 2, 64, {'hw:l3_pining': 'ccx'})
+        typo = inventory.Flavor('typo', 2, 64, {'hw:l3_pining': 'ccx'})
         for options in LISTED:
             small, bad, db = entries.read(listed([SMALL, typo, DB], options))
             self.assertEqual([SMALL, 'typo', DB], [small, bad.name, db])
@@ -308,7 +308,7 @@ class CommandsTest(shell.Mixin, unittest.TestCase):
         )
 
     def test_faulty_flavors_are_rows_and_a_finding(self):
-        clash = estate.Flavor('clash', 2, 64, {'hw:l3_pinning': 'ccx'})
+        clash = inventory.Flavor('clash', 2, 64, {'hw:l3_pinning': 'ccx'})
         path = self.file(listed([clash, DB], 'csv'))
         argv = 'flavor', 'check', path, 'vcpus=0', '2x7742'
         self.assertEqual(
@@ -394,7 +394,7 @@ class CommandsTest(shell.Mixin, unittest.TestCase):
             self.assert_fails(cause, 'flavor', 'check', self.file(text))
 
     def test_other_commands(self):
-        twin = estate.Flavor('twin', 8, 1024, SPECS)
+        twin = inventory.Flavor('twin', 8, 1024, SPECS)
         path = self.file(listed([DB, twin], 'yaml'))
         rows = self.rows('plan', '2x7742', '--flavor', path)
         self.assertEqual(['db 8', 'twin'], [row['flavor'] for row in rows])

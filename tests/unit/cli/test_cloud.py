@@ -13,15 +13,15 @@ from prometheus_client import parser
 from nova_epyc.cmd import flavors
 from nova_epyc.cmd import main
 from nova_epyc.core.allocation import state
-from nova_epyc.core.allocation.counting import FitCounter
 from nova_epyc.core.allocation.refusals import Refusal
+from nova_epyc.core.counting import FitCounter
 from nova_epyc.core.flavor import traits
-from nova_epyc.core.stock import supply
+from nova_epyc.core.stock import placement
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
 from nova_epyc.toolkit.advice import reservation
 from nova_epyc.toolkit.cloud import admission
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud import snapshot
 from nova_epyc.toolkit.readers import parts
 from tests.unit import strategies
@@ -30,7 +30,7 @@ from tests.unit.cli import shell
 
 def ask(text):
     flavor = flavors.parse(text).flavor
-    return admission.Ask(flavor, flavor.request())
+    return admission.NewGuest(flavor, flavor.request())
 
 
 def host(name, *guests, part='1x7502', **fields):
@@ -39,16 +39,16 @@ def host(name, *guests, part='1x7502', **fields):
     cpus = reservation.cpus(layout)
     host_map = hostmap.HostMap(layout)
     inventories = {
-        resource: supply.Inventory(1 << 20)
+        resource: placement.Inventory(1 << 20)
         for resource in ('PCPU', 'VCPU', 'MEMORY_MB', 'DISK_GB')
     }
-    empty = estate.Compute(
+    empty = inventory.ComputeNode(
         name,
         state.idle(layout, cpus.dedicated, cpus.kept),
         hostmap.encode(host_map),
-        supply.Supply(
+        placement.ProviderTree(
             (
-                supply.Provider(
+                placement.Provider(
                     frozenset(traits.of_host(host_map)), inventories
                 ),
             )
@@ -59,7 +59,9 @@ def host(name, *guests, part='1x7502', **fields):
         got = ledger.fit(each.request)
         ledger = ledger.take(got)
         placed.append(
-            estate.Guest(f'{name}-{len(placed)}', 'p', each.flavor, got.cells)
+            inventory.Guest(
+                f'{name}-{len(placed)}', 'p', each.flavor, got.cells
+            )
         )
     return dataclasses.replace(
         empty, nodes=ledger.nodes, guests=tuple(placed), **fields
@@ -78,20 +80,22 @@ class Terminal(io.StringIO):
 
 class TestCase(shell.Mixin, unittest.TestCase):
     def saved(self, *hosts, **fields):
-        path = self.file(snapshot.dumps(estate.Estate(hosts, **fields)))
+        path = self.file(
+            snapshot.dumps(inventory.CloudSnapshot(hosts, **fields))
+        )
         return f'--snapshot={path}'
 
 
-CLOUD = estate.Estate(
+CLOUD = inventory.CloudSnapshot(
     (
         edit_guest(
             host('a', shell.flavor(6), 'vcpus=2'),
             shape=(3, 2),
             cpu_model='EPYC-Rome',
             image=(('hw_machine_type', 'q35'),),
-            group=estate.Group('g', 'anti-affinity'),
+            group=inventory.Group('g', 'anti-affinity'),
         ),
-        edit_guest(host('b', shell.flavor(2, 'core')), move=estate.Move.IN),
+        edit_guest(host('b', shell.flavor(2, 'core')), move=inventory.Move.IN),
     ),
     [ask(shell.flavor(8)).flavor],
 )
@@ -284,12 +288,14 @@ class DrainTest(TestCase):
     def test_an_image_that_asks_for_encryption_needs_a_host_with_sev(self):
         image = (('hw_mem_encryption', 'True'),)
         source = edit_guest(host('a', shell.flavor(8)), image=image)
-        slots = supply.Provider(
+        slots = placement.Provider(
             frozenset({'HW_CPU_X86_AMD_SEV'}),
-            {'MEM_ENCRYPTION_CONTEXT': supply.Inventory(1)},
+            {'MEM_ENCRYPTION_CONTEXT': placement.Inventory(1)},
         )
-        able = supply.Supply((*host('c').supply.providers, slots))
-        able = dataclasses.replace(host('c'), supply=able)
+        able = placement.ProviderTree(
+            (*host('c').provider_tree.providers, slots)
+        )
+        able = dataclasses.replace(host('c'), provider_tree=able)
         self.assertEqual([('cold', 'c')], self.drain(source, host('b'), able))
 
     def test_an_empty_or_unknown_host(self):
@@ -342,7 +348,7 @@ class AuditTest(TestCase):
                 ['shared-unit'] * 2,
                 dataclasses.replace(sound, guests=(guest, twin)),
             ),
-            ([], edit_guest(placed(fence=0), move=estate.Move.PENDING)),
+            ([], edit_guest(placed(fence=0), move=inventory.Move.PENDING)),
         ):
             self.assertEqual(codes, self.codes(subject))
 

@@ -10,7 +10,7 @@ from nova import objects
 from nova.virt import hardware
 
 from nova_epyc.toolkit.advice import tuning_xml
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from tests.unit.cli import samples
 from tests.unit.cli import shell
 
@@ -225,7 +225,7 @@ class StockShapeTest(unittest.TestCase):
                     expected = best.sockets, 1, best.cores, best.threads
                 except exception.NovaException:
                     expected = None
-                ours = estate.Flavor('f', vcpus, 64, specs)
+                ours = inventory.Flavor('f', vcpus, 64, specs)
                 self.assertEqual(
                     expected, tuning_xml.stock_shape(ours, ()), (vcpus, specs)
                 )

@@ -6,7 +6,7 @@ import json
 import subprocess
 import sys
 
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.readers import parts
 from tests.unit import clouds
 from tests.unit.cli import shell
@@ -171,9 +171,15 @@ class DefragmentTest(test_cloud.TestCase):
 
     def test_a_guest_that_holds_only_memory_makes_way(self):
         source = clouds.host('a')
-        hog = estate.Guest('hog', 'p', estate.Flavor('big', 1, 60 * 1024))
-        supply = source.ledger.take(hog.booking()).supply
-        source = dataclasses.replace(source, supply=supply, guests=(hog,))
+        hog = inventory.Guest(
+            'hog', 'p', inventory.Flavor('big', 1, 60 * 1024)
+        )
+        provider_tree = source.ledger.take(
+            hog.assignment_with_needs()
+        ).provider_tree
+        source = dataclasses.replace(
+            source, provider_tree=provider_tree, guests=(hog,)
+        )
         other = clouds.host('b', barred_flavors=frozenset({'ccd.8'}))
         self.assertEqual(
             [('hog', 'live', 'b')], self.moves(source, other, options=CCD)

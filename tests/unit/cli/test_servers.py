@@ -7,7 +7,7 @@ from nova_epyc.core.guest.assignment import AssignedCell
 from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.core.topology import cpuset
 from nova_epyc.toolkit.cloud import alignment
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from tests.unit.cli import shell
 from tests.unit.cli import test_cloud
 
@@ -30,7 +30,7 @@ def put(on, name, flavor, cores, fence='', **fields):
         cpuset.parse(fence),
     )
     fields.setdefault('project', 'p')
-    guest = estate.Guest(name, flavor=flavor, cells=(cell,), **fields)
+    guest = inventory.Guest(name, flavor=flavor, cells=(cell,), **fields)
     return dataclasses.replace(
         on,
         nodes=on.ledger.take(Assignment((cell,))).nodes,
@@ -196,7 +196,7 @@ class StatementTest(test_cloud.TestCase):
         for subject, status in (
             (dataclasses.replace(sound, map_text='{'), 0),
             (dataclasses.replace(sound, map_text=None), 1),
-            (test_cloud.edit_guest(sound, move=estate.Move.OUT), 0),
+            (test_cloud.edit_guest(sound, move=inventory.Move.OUT), 0),
         ):
             found = self.results(
                 self.saved(subject), '--project=p', status=status
@@ -214,7 +214,7 @@ class StatementTest(test_cloud.TestCase):
         ):
             flavor += ',name=secret-flavor'
             made = put(made, name, flavor, cores, project='secret-project')
-        typo = estate.Flavor('secret-typo', 1, 1, {'hw:l3_pinning': 'x'})
+        typo = inventory.Flavor('secret-typo', 1, 1, {'hw:l3_pinning': 'x'})
         cloud = self.saved(made, flavors=[typo])
         xml = '<domain><uuid>secret-domain</uuid><vcpu>2</vcpu></domain>'
         on_node = '--host=secret-host', f'--domain-xml={self.file(xml)}'
@@ -260,9 +260,9 @@ class TicketTest(test_cloud.TestCase):
         self.assertIn('Nearest misses: a.', text)
 
     def test_a_refused_server_brings_its_zone_and_group(self):
-        group = estate.Group('g', 'anti-affinity')
+        group = inventory.Group('g', 'anti-affinity')
         flavor, request = test_cloud.ask(shell.flavor(8))
-        refused = estate.Guest(
+        refused = inventory.Guest(
             's',
             'p',
             flavor,

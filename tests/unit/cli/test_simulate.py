@@ -6,7 +6,7 @@ import textwrap
 import unittest
 
 from benchmarks import workloads
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud import snapshot
 from nova_epyc.toolkit.simulation import fleet
 from tests import shared
@@ -26,8 +26,10 @@ class SimulateTest(shell.Mixin, unittest.TestCase):
             dataclasses.replace(down, unavailable='its service is down'),
             dataclasses.replace(stock, map_text=None),
         ]
-        flavors = [estate.Flavor('hpc', 16, 4096, workloads.AUTO)]
-        return self.file(snapshot.dumps(estate.Estate(hosts, flavors)))
+        flavors = [inventory.Flavor('hpc', 16, 4096, workloads.AUTO)]
+        return self.file(
+            snapshot.dumps(inventory.CloudSnapshot(hosts, flavors))
+        )
 
     def test_three_policies_play_one_trace(self):
         ours, peer, stock = self.rows(*SMALL, '--sizes', '4:2,8', '--load', 70)

@@ -10,7 +10,7 @@ import hypothesis
 from hypothesis import strategies as st
 
 from nova_epyc.core.topology import cpuset
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud import snapshot
 from tests.unit import strategies
 from tests.unit.cli import shell
@@ -60,17 +60,17 @@ class Version1Test(TestCase):
             unavailable='disabled',
             barred_flavors={'ccx.8'},
         )
-        self.assertIn('CUSTOM_EPYC_ROME', host.supply.own_traits)
+        self.assertIn('CUSTOM_EPYC_ROME', host.provider_tree.own_traits)
         self.assert_holds(
             guest,
             id='a-0',
             image=(('hw_machine_type', 'q35'),),
             task='migrating',
-            move=estate.Move.OUT,
+            move=inventory.Move.OUT,
             volume_backed=True,
             shape=(3, 2),
             cpu_model='EPYC-Rome',
-            group=estate.Group('g', 'anti-affinity', 2),
+            group=inventory.Group('g', 'anti-affinity', 2),
         )
         self.assertEqual(cpuset.parse('7,39'), guest.assignment.fence)
         self.assertEqual(

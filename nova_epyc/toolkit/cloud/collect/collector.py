@@ -24,11 +24,11 @@ from sqlalchemy import exc as sa_exception
 
 from nova_epyc import errors
 from nova_epyc.core.allocation.allocator import Allocators
-from nova_epyc.core.stock.devices import Devices
+from nova_epyc.core.stock.pci_devices import Devices
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
 from nova_epyc.seams import convert
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud.collect import database
 from nova_epyc.toolkit.cloud.collect import lost
 from nova_epyc.toolkit.cloud.collect import passthrough
@@ -51,15 +51,15 @@ _Key = tuple[str, str]
 
 class _CellGuests(NamedTuple):
     #: The guests that are on a host, by host and node.
-    placed: Mapping[_Key, Sequence[estate.Guest]]
-    unplaced: Sequence[estate.Guest]
+    placed: Mapping[_Key, Sequence[inventory.Guest]]
+    unplaced: Sequence[inventory.Guest]
     #: Each guest's PCI requests, by its UUID.
     requests: Mapping[str, passthrough.Requests]
 
 
 def read(
     progress: Callable[[Sequence[Any]], Iterable[Any]] = iter,
-) -> estate.Estate:
+) -> inventory.CloudSnapshot:
     """Read every cell. One that does not answer is named, and left out."""
     context = nova.context.get_admin_context()
     taken_at = timeutils.utcnow().replace(tzinfo=datetime.UTC)
@@ -75,7 +75,7 @@ def read(
         ) from None
 
     nodes = []
-    unplaced: list[estate.Guest] = []
+    unplaced: list[inventory.Guest] = []
     unreachable = []
     for mapping in mappings:
         name = mapping.name or mapping.uuid
@@ -101,7 +101,7 @@ def read(
         reader.host(placement, lost_on, *each) for each in progress(nodes)
     ]
     options = CONF.filter_scheduler
-    return estate.Estate(
+    return inventory.CloudSnapshot(
         hosts=sorted(hosts, key=lambda host: (host.name, host.node)),
         flavors=[records.flavor(f, reader.aliases) for f in reader.flavors],
         taken_at=taken_at.isoformat(timespec='seconds'),
@@ -139,7 +139,7 @@ class _Reader:
             for host in aggregate.hosts:
                 self._aggregates[host].append(aggregate)
         self._groups = {
-            row.instance_uuid: estate.Group(
+            row.instance_uuid: inventory.Group(
                 row.uuid,
                 row.policy,
                 int(
@@ -161,12 +161,12 @@ class _Reader:
     def host(
         self,
         placement: providers.PlacementReader,
-        lost_on: Mapping[str, Sequence[estate.LostAllocation]],
+        lost_on: Mapping[str, Sequence[inventory.LostAllocation]],
         row: Any,
         mapping: Any,
         cell: database.CellRows,
         guests: _CellGuests,
-    ) -> estate.Compute:
+    ) -> inventory.ComputeNode:
         stored = row.numa_topology
         topology = (
             objects.NUMATopology.obj_from_db_obj(stored)
@@ -201,11 +201,11 @@ class _Reader:
         service = cell.services.get(row.host)
         aggregates = self._aggregates[row.host]
         zones = (each.availability_zone for each in aggregates)
-        return estate.Compute(
+        return inventory.ComputeNode(
             name=row.host or row.hypervisor_hostname,
             nodes=nodes,
             map_text=json.loads(row.stats or '{}').get(hostmap.STATS_KEY),
-            supply=providers.supply_of(tree, row.uuid, totals),
+            provider_tree=providers.tree_of(tree, row.uuid, totals),
             guests=here,
             node=row.hypervisor_hostname,
             cell=mapping.name or mapping.uuid,
@@ -265,7 +265,7 @@ class _Reader:
             requests[row.uuid] = passthrough.requests(row.pci_requests)
             shape, cpu_model = records.cpu(row.vcpu_model)
             guest = functools.partial(
-                estate.Guest,
+                inventory.Guest,
                 id=row.uuid,
                 project=row.project_id,
                 image=cell.images.get(row.uuid, ()),
@@ -299,7 +299,7 @@ class _Reader:
 
 def _claims(
     row: Any, flavors: records.Flavors, migrations: Mapping[int, Any]
-) -> Iterator[tuple[_Key, estate.Move | None, estate.Flavor, Any]]:
+) -> Iterator[tuple[_Key, inventory.Move | None, inventory.Flavor, Any]]:
     """Yield the node, move, flavor and NUMA topology of each claim.
 
     An instance has two claims while it moves, as in the resource tracker.
@@ -312,16 +312,16 @@ def _claims(
     if migration := migrations.get(context.get('migration_id', -1)):
         yield (
             (migration.source_compute, migration.source_node),
-            estate.Move.OUT,
+            inventory.Move.OUT,
             flavors.source,
             context.get('old_numa_topology'),
         )
         yield (
             (migration.dest_compute, migration.dest_node),
-            estate.Move.IN,
+            inventory.Move.IN,
             flavors.destination,
             context.get('new_numa_topology'),
         )
     else:
-        move = estate.Move.PENDING if moving else None
+        move = inventory.Move.PENDING if moving else None
         yield (row.host, row.node), move, flavors.current, row.numa_topology

@@ -15,7 +15,7 @@ from nova.db.main import models
 import sqlalchemy as sa
 
 from nova_epyc.core.flavor import nova_keys
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud.collect import records
 
 
@@ -27,7 +27,7 @@ class CellRows(NamedTuple):
     #: The migrations in progress, by id.
     migrations: Mapping[int, Any]
     #: The image properties, by instance UUID.
-    images: Mapping[str, estate.Image]
+    images: Mapping[str, inventory.Image]
     #: The PCI devices that guests hold, by the id of their compute node.
     devices: Mapping[int, Sequence[Any]]
 
@@ -64,7 +64,7 @@ def cell(context: Any) -> CellRows:
                     models.Migration,
                     'id uuid instance_uuid status created_at source_compute '
                     'source_node dest_compute dest_node',
-                ).filter(models.Migration.status.notin_(estate.MOVE_OVER))
+                ).filter(models.Migration.status.notin_(inventory.MOVE_OVER))
             },
             images=_images(context),
             devices=_devices(context),
@@ -93,7 +93,7 @@ def _instances(context: Any) -> Sequence[Any]:
     )
 
 
-def _images(context: Any) -> dict[str, estate.Image]:
+def _images(context: Any) -> dict[str, inventory.Image]:
     table = models.InstanceSystemMetadata
     found = collections.defaultdict(list)
     wanted = sa.or_(

@@ -7,11 +7,11 @@ import datetime
 from typing import Any, NamedTuple
 
 from nova_epyc.core.guest.assignment import LOST_AFTER_SECONDS
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud.collect import database
 from nova_epyc.toolkit.cloud.collect import providers
 from nova_epyc.toolkit.cloud.collect import records
-from nova_epyc.toolkit.cloud.estate import Operation
+from nova_epyc.toolkit.cloud.inventory import Operation
 
 #: By an instance's task state, the move that it waits for.
 _MOVES = {
@@ -74,14 +74,14 @@ def by_provider(
     unclaimed: Iterable[Unclaimed],
     placement: providers.PlacementReader,
     now: datetime.datetime,
-) -> Mapping[str, list[estate.LostAllocation]]:
+) -> Mapping[str, list[inventory.LostAllocation]]:
     """Return the lost allocations, by the UUID of the provider they hold."""
     found = collections.defaultdict(list)
     for each in {each.id: each for each in unclaimed}.values():
         since = each.since.replace(tzinfo=datetime.UTC)
         if (now - since).total_seconds() <= LOST_AFTER_SECONDS:
             continue
-        lost = estate.LostAllocation(
+        lost = inventory.LostAllocation(
             each.id,
             each.operation,
             since.isoformat(timespec='seconds'),

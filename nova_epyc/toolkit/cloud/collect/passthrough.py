@@ -14,8 +14,8 @@ from nova.objects import pci_device_pool
 import nova.pci.request
 
 from nova_epyc.core.flavor import pci
-from nova_epyc.core.stock import supply
-from nova_epyc.core.stock.devices import DevicePool
+from nova_epyc.core.stock import placement
+from nova_epyc.core.stock.pci_devices import DevicePool
 
 CONF = nova.conf.CONF
 LOG = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ def pools(
     stored: str | None,
     held: Sequence[Any],
     requests_of: Mapping[str, Requests],
-    tree: Mapping[str, supply.Provider],
+    tree: Mapping[str, placement.Provider],
 ) -> tuple[tuple[DevicePool, ...], dict[str, list[int]]]:
     """Return a host's pools, and by guest the pool of each held device.
 
@@ -123,7 +123,7 @@ def pools(
 
 
 def _pool(
-    pool: Mapping[str, Any], provider: supply.Provider | None
+    pool: Mapping[str, Any], provider: placement.Provider | None
 ) -> DevicePool:
     return DevicePool(
         _tags(pool),

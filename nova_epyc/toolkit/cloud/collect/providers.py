@@ -10,7 +10,7 @@ from nova.scheduler.client import report
 from openstack import exceptions as sdk
 
 from nova_epyc import errors
-from nova_epyc.core.stock import supply
+from nova_epyc.core.stock import placement
 
 # The first microversion whose summaries cover whole provider trees.
 _VERSION = '1.29'
@@ -24,19 +24,23 @@ class PlacementReader:
             raise _unreachable(error) from None
         # One request describes every host with any memory left.
         answer = self._get('/allocation_candidates?resources=MEMORY_MB:1')
-        self._trees: dict[str, dict[str, supply.Provider]] = (
+        self._trees: dict[str, dict[str, placement.Provider]] = (
             collections.defaultdict(dict)
         )
         for uuid, summary in answer['provider_summaries'].items():
-            self._trees[summary['root_provider_uuid']][uuid] = supply.Provider(
-                frozenset(summary['traits']),
-                {
-                    name: supply.Inventory(each['capacity'], each['used'])
-                    for name, each in summary['resources'].items()
-                },
+            self._trees[summary['root_provider_uuid']][uuid] = (
+                placement.Provider(
+                    frozenset(summary['traits']),
+                    {
+                        name: placement.Inventory(
+                            each['capacity'], each['used']
+                        )
+                        for name, each in summary['resources'].items()
+                    },
+                )
             )
 
-    def tree(self, root: str) -> Mapping[str, supply.Provider]:
+    def tree(self, root: str) -> Mapping[str, placement.Provider]:
         """Return a node's own provider and its descendants, by UUID."""
         return self._trees.get(root) or {
             each['uuid']: self._provider(each['uuid'])
@@ -49,15 +53,15 @@ class PlacementReader:
         """Return the UUIDs of the providers that a consumer is allocated."""
         return set(self._get(f'/allocations/{consumer}')['allocations'])
 
-    def _provider(self, uuid: str) -> supply.Provider:
+    def _provider(self, uuid: str) -> placement.Provider:
         traits, inventories, usages = (
             self._get(f'/resource_providers/{uuid}/{part}')[part]
             for part in ('traits', 'inventories', 'usages')
         )
-        return supply.Provider(
+        return placement.Provider(
             frozenset(traits),
             {
-                name: supply.Inventory(
+                name: placement.Inventory(
                     int(
                         (each['total'] - each['reserved'])
                         * each['allocation_ratio']
@@ -78,23 +82,25 @@ class PlacementReader:
         return response.json()
 
 
-def supply_of(
-    tree: Mapping[str, supply.Provider], root: str, totals: Mapping[str, int]
-) -> supply.Supply:
+def tree_of(
+    tree: Mapping[str, placement.Provider],
+    root: str,
+    totals: Mapping[str, int],
+) -> placement.ProviderTree:
     """Return a node's providers, the root first.
 
     :param totals: What the node has before overcommit. Nova makes that the
         most for one guest, and Placement's summaries leave it out.
     """
     if root not in tree:
-        return supply.Supply()
+        return placement.ProviderTree()
     own = tree[root]._replace(
         inventories={
             name: each._replace(max_unit=totals.get(name))
             for name, each in tree[root].inventories.items()
         }
     )
-    return supply.Supply(
+    return placement.ProviderTree(
         (own, *(tree[uuid] for uuid in sorted(tree) if uuid != root))
     )
 

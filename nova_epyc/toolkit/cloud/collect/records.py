@@ -15,7 +15,7 @@ from nova_epyc.core.flavor import spelling
 from nova_epyc.core.flavor.request import Cell
 from nova_epyc.core.guest.assignment import AssignedCell
 from nova_epyc.core.topology import cpuset
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 
 # Only what bears on placement. Other extra specs can hold anything.
 _KEPT_SPECS = re.compile(
@@ -28,9 +28,9 @@ Fields = Mapping[str, Any]
 class Flavors(NamedTuple):
     """A guest's flavors before a resize, after it, and now."""
 
-    source: estate.Flavor
-    destination: estate.Flavor
-    current: estate.Flavor
+    source: inventory.Flavor
+    destination: inventory.Flavor
+    current: inventory.Flavor
 
 
 def fields(primitive: Any) -> Fields:
@@ -42,9 +42,9 @@ def fields(primitive: Any) -> Fields:
 
 def flavor(
     stored: Any, aliases: Mapping[str, pci.DeviceRequest]
-) -> estate.Flavor:
+) -> inventory.Flavor:
     """Convert Nova's ``Flavor``, or its stored fields."""
-    return estate.Flavor(
+    return inventory.Flavor(
         name=stored['name'] or stored['flavorid'],
         vcpus=stored['vcpus'],
         memory_mib=stored['memory_mb'],

@@ -7,14 +7,14 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from nova_epyc.core.allocation.rules import Tally
+from nova_epyc.core.allocation.rules import NodeResource
 from nova_epyc.core.flavor import pci
 
 #: A pool's node, if it reports one, and its free devices.
-Stock = tuple[int | None, int]
+FreeCount = tuple[int | None, int]
 
 
-class Want(NamedTuple):
+class PoolRequest(NamedTuple):
     """One PCI request on one host. Pools are known by their index."""
 
     devices: int
@@ -29,10 +29,10 @@ class Want(NamedTuple):
 
 
 def of_devices(
-    wants: Sequence[Want],
-    pools: Sequence[Stock],
+    wants: Sequence[PoolRequest],
+    pools: Sequence[FreeCount],
     sockets: Mapping[int, int | None],
-) -> Iterator[Tally]:
+) -> Iterator[NodeResource]:
     """Yield the resources that decide whether nodes suit some requests.
 
     :param sockets: The socket of each node.
@@ -41,12 +41,12 @@ def of_devices(
         yield from _of_one(want, wants, pools, sockets)
 
 
-def any_of(nodes: Iterable[int | None], *, needed: bool) -> Tally:
+def any_of(nodes: Iterable[int | None], *, needed: bool) -> NodeResource:
     """Return a resource that a guest has if it has any of these nodes."""
-    return Tally({n: 1 for n in nodes if n is not None}, int(needed), 1)
+    return NodeResource({n: 1 for n in nodes if n is not None}, int(needed), 1)
 
 
-def by_node(pools: Iterable[Stock]) -> dict[int, int]:
+def by_node(pools: Iterable[FreeCount]) -> dict[int, int]:
     """Count the free devices of each node that has any."""
     counts: dict[int, int] = {}
     for node, free in pools:
@@ -56,11 +56,11 @@ def by_node(pools: Iterable[Stock]) -> dict[int, int]:
 
 
 def _of_one(
-    want: Want,
-    wants: Sequence[Want],
-    pools: Sequence[Stock],
+    want: PoolRequest,
+    wants: Sequence[PoolRequest],
+    pools: Sequence[FreeCount],
     sockets: Mapping[int, int | None],
-) -> Iterator[Tally]:
+) -> Iterator[NodeResource]:
     usable = [pools[n] for n in want.usable]
     matching = [pools[n] for n in want.matching]
     in_all = sum(free for _, free in usable)
@@ -78,20 +78,20 @@ def _of_one(
         least = max(needed - nowhere, 0)
     elif want.policy == 'socket':
         yield from _of_sockets(sockets, usable_by_node, needed)
-    yield Tally(usable_by_node, least, needed)
+    yield NodeResource(usable_by_node, least, needed)
 
     if not _only_totals_matter(want, wants):
         for node in {node for node, _ in matching}:
             yield any_of([node], needed=False)
     elif want.matching != want.usable and want.policy != 'required':
-        yield Tally(by_node(matching), 0, needed)
+        yield NodeResource(by_node(matching), 0, needed)
 
 
 def _of_sockets(
     sockets: Mapping[int, int | None],
     usable_by_node: Mapping[int, int],
     needed: int,
-) -> Iterator[Tally]:
+) -> Iterator[NodeResource]:
     nodes_of: dict[int | None, list[int]] = {}
     for node, socket in sockets.items():
         nodes_of.setdefault(socket, []).append(node)
@@ -102,7 +102,9 @@ def _of_sockets(
         yield any_of(nodes, needed=elsewhere < needed)
 
 
-def _needed(want: Want, wants: Sequence[Want], policies: Sequence[str]) -> int:
+def _needed(
+    want: PoolRequest, wants: Sequence[PoolRequest], policies: Sequence[str]
+) -> int:
     """Count the devices that these policies need from a request's pools."""
     if want.allocated:
         return want.devices
@@ -115,7 +117,9 @@ def _needed(want: Want, wants: Sequence[Want], policies: Sequence[str]) -> int:
     )
 
 
-def _only_totals_matter(want: Want, wants: Sequence[Want]) -> bool:
+def _only_totals_matter(
+    want: PoolRequest, wants: Sequence[PoolRequest]
+) -> bool:
     """Say whether Nova's answer depends only on the number of devices.
 
     Nova serves requests in turn, each from the first pools that will do. Where

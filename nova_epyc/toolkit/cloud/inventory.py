@@ -10,19 +10,19 @@ from typing import NamedTuple
 from nova_epyc import errors
 from nova_epyc.core.allocation import state
 from nova_epyc.core.allocation.allocator import Allocators
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor import nova_keys
 from nova_epyc.core.flavor import our_keys
 from nova_epyc.core.flavor import pci
+from nova_epyc.core.flavor.reading import make_request
 from nova_epyc.core.flavor.request import Cell
 from nova_epyc.core.flavor.request import Request
-from nova_epyc.core.flavor.request import make_request
 from nova_epyc.core.flavor.vocabulary import NUMA_MAX_NODES
 from nova_epyc.core.guest.assignment import AssignedCell
 from nova_epyc.core.guest.assignment import Assignment
-from nova_epyc.core.stock.devices import Devices
-from nova_epyc.core.stock.supply import Supply
+from nova_epyc.core.ledger import Ledger
+from nova_epyc.core.stock.pci_devices import Devices
+from nova_epyc.core.stock.placement import ProviderTree
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
 from nova_epyc.toolkit.cloud import codec
@@ -197,7 +197,7 @@ class Guest:
         """Count the vCPUs that run on shared CPUs."""
         return self.flavor.vcpus - sum(len(cell.pins) for cell in self.cells)
 
-    def booking(self) -> Assignment:
+    def assignment_with_needs(self) -> Assignment:
         """Return the guest's assignment with its amounts in Placement.
 
         :raises FlavorError: if its flavor contradicts itself.
@@ -242,14 +242,16 @@ class LostAllocation(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Compute:
+class ComputeNode:
     #: The host name of the compute service.
     name: str
     #: The NUMA nodes, with the guests already counted.
     nodes: tuple[state.NodeState, ...]
     #: The encoded host map. None on the stock driver.
     map_text: str | None = None
-    supply: Supply = dataclasses.field(default_factory=Supply)
+    provider_tree: ProviderTree = dataclasses.field(
+        default_factory=ProviderTree
+    )
     guests: tuple[Guest, ...] = ()
     #: The hypervisor hostname, and the name of the Nova cell.
     node: str = ''
@@ -276,7 +278,7 @@ class Compute:
         return Ledger(
             self.allocators.of(self.map_text),
             self.nodes,
-            self.supply,
+            self.provider_tree,
             self.devices,
         )
 
@@ -303,8 +305,8 @@ class Compute:
 
 
 @dataclasses.dataclass(frozen=True)
-class Estate:
-    hosts: Sequence[Compute]
+class CloudSnapshot:
+    hosts: Sequence[ComputeNode]
     #: The flavors that can be booted now. Guests keep their own copies.
     flavors: Sequence[Flavor] = ()
     #: When the cloud was read, in UTC, as ISO 8601.
@@ -325,17 +327,17 @@ class Estate:
     weight_classes: tuple[str, ...] = ()
 
     @property
-    def by_name(self) -> dict[str, Compute]:
+    def by_name(self) -> dict[str, ComputeNode]:
         """Return the hosts by name.
 
         A service's further nodes, as in Ironic, go by hypervisor hostname.
         """
-        found: dict[str, Compute] = {}
+        found: dict[str, ComputeNode] = {}
         for host in self.hosts:
             found[host.node if host.name in found else host.name] = host
         return found
 
-    def guests(self) -> Iterator[tuple[Compute | None, Guest]]:
+    def guests(self) -> Iterator[tuple[ComputeNode | None, Guest]]:
         """Yield (host, guest) pairs. A moving guest is on both hosts."""
         for host in self.hosts:
             for guest in host.guests:
@@ -343,7 +345,7 @@ class Estate:
         for guest in self.unplaced:
             yield None, guest
 
-    def server(self, uuid: str) -> list[tuple[Compute | None, Guest]]:
+    def server(self, uuid: str) -> list[tuple[ComputeNode | None, Guest]]:
         """Return a server's (host, guest) pairs, a move's source first."""
         wanted = uuid.strip().lower()
         found = [each for each in self.guests() if each[1].id == wanted]
@@ -353,7 +355,7 @@ class Estate:
             )
         return sorted(found, key=lambda each: each[1].move is Move.IN)
 
-    def host(self, name: str) -> Compute:
+    def host(self, name: str) -> ComputeNode:
         for found in (
             [host for host in self.hosts if host.name == name],
             [host for host in self.hosts if host.node == name],

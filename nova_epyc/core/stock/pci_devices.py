@@ -19,7 +19,7 @@ from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor import pci
 from nova_epyc.core.flavor import vocabulary
 from nova_epyc.core.flavor.pci import DeviceRequest
-from nova_epyc.core.stock import tallies
+from nova_epyc.core.stock import pci_counts
 
 _Requests = Sequence[DeviceRequest]
 
@@ -84,7 +84,7 @@ class Devices:
     def affinity(self, requests: _Requests) -> cells.Affinity | None:
         """Return what a guest's devices, or lack of any, ask of its nodes."""
         if not requests:
-            spare = tallies.by_node(self._free_counts)
+            spare = pci_counts.by_node(self._free_counts)
             return cells.Affinity(spare=spare) if spare else None
         local = [
             each._replace(policy='required')
@@ -111,21 +111,21 @@ class Devices:
         return Devices(tuple(pools), self.sockets)
 
     @property
-    def _free_counts(self) -> list[tallies.Stock]:
+    def _free_counts(self) -> list[pci_counts.FreeCount]:
         return [(pool.node, pool.free) for pool in self.pools]
 
     @functools.cached_property
-    def _wants(self) -> dict[DeviceRequest, tallies.Want]:
+    def _wants(self) -> dict[DeviceRequest, pci_counts.PoolRequest]:
         return {}
 
-    def _want(self, request: DeviceRequest) -> tallies.Want:
+    def _want(self, request: DeviceRequest) -> pci_counts.PoolRequest:
         if request not in self._wants:
             matching = frozenset(
                 n
                 for n, pool in enumerate(self.pools)
                 if any(_has(pool, spec) for spec in request.specs)
             )
-            self._wants[request] = tallies.Want(
+            self._wants[request] = pci_counts.PoolRequest(
                 request.devices,
                 request.policy,
                 matching,
@@ -140,14 +140,17 @@ class Devices:
         return rules.Rule(
             lambda nodes: self.pick(requests, nodes) is not None,
             list(
-                tallies.of_devices(
+                pci_counts.of_devices(
                     wants, self._free_counts, dict(self.sockets)
                 )
             ),
         )
 
     def _near(
-        self, want: tallies.Want, nodes: Collection[int], free: Sequence[int]
+        self,
+        want: pci_counts.PoolRequest,
+        nodes: Collection[int],
+        free: Sequence[int],
     ) -> list[int]:
         """Return the pools that a request's policy allows, in Nova's order."""
         matching = sorted(want.matching)

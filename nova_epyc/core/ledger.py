@@ -20,10 +20,10 @@ from nova_epyc.core.flavor.needs import MEMORY
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.core.stock import nova_fit
-from nova_epyc.core.stock.devices import Devices
-from nova_epyc.core.stock.supply import UNCOUNTED
-from nova_epyc.core.stock.supply import Supply
-from nova_epyc.core.stock.supply import of_idle
+from nova_epyc.core.stock.pci_devices import Devices
+from nova_epyc.core.stock.placement import UNLIMITED_PROVIDERS
+from nova_epyc.core.stock.placement import ProviderTree
+from nova_epyc.core.stock.placement import of_idle
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
 from nova_epyc.core.topology.cpuset import Mask
@@ -33,7 +33,7 @@ from nova_epyc.core.topology.cpuset import Mask
 class Ledger:
     allocator: Allocator
     nodes: Sequence[NodeState]
-    supply: Supply = UNCOUNTED
+    provider_tree: ProviderTree = UNLIMITED_PROVIDERS
     #: The PCI devices, or None if they are unknown or the caller asks Nova.
     devices: Devices | None = None
 
@@ -57,17 +57,17 @@ class Ledger:
         """The dedicated CPUs that are neither pinned nor fenced."""
         return cpuset.union([node.free for node in self.nodes])
 
-    def barrier(self, request: Request) -> Refusal | None:
+    def never_fits(self, request: Request) -> Refusal | None:
         """Return why the host would refuse a guest even when empty, if so."""
-        return self.allocator.check(request) or self.supply.barrier(
-            request.needs
-        )
+        return self.allocator.check(
+            request
+        ) or self.provider_tree.trait_refusal(request.needs)
 
     def fit(
         self, request: Request, affinity: cells.Affinity | None = None
     ) -> Assignment | Refusal:
         """Return what a guest of any flavor would get, or why it cannot."""
-        if refusal := self.barrier(request):
+        if refusal := self.never_fits(request):
             return refusal
         own = None
         if self.devices:
@@ -88,7 +88,7 @@ class Ledger:
                 return WRONG_NODES
             answer = dataclasses.replace(answer, devices=picked)
         # Last, since the reasons above are the more exact.
-        return self.supply.shortage(request.needs) or answer
+        return self.provider_tree.shortage(request.needs) or answer
 
     def repacked(
         self, novas: Assignment, thread_policy: str | None
@@ -124,7 +124,7 @@ class Ledger:
                 self.nodes, request, assignment, affinity
             )
         # Nova's own weighers spread other guests, by memory above all.
-        return scoring.Score((), (-self.supply.free(MEMORY),))
+        return scoring.Score((), (-self.provider_tree.free(MEMORY),))
 
     def take(self, assignment: Assignment) -> 'Ledger':
         return self._after(assignment, 1)
@@ -137,7 +137,7 @@ class Ledger:
         return Ledger(
             self.allocator,
             tuple([node.emptied() for node in self.nodes]),
-            self.supply.emptied(),
+            self.provider_tree.emptied(),
             self.devices and self.devices.emptied(),
         )
 
@@ -145,6 +145,6 @@ class Ledger:
         return Ledger(
             self.allocator,
             tuple([node.after(assignment, guests) for node in self.nodes]),
-            self.supply.after(assignment.needs, guests),
+            self.provider_tree.after(assignment.needs, guests),
             self.devices and self.devices.after(assignment.devices, guests),
         )

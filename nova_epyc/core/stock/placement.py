@@ -60,7 +60,7 @@ class _Resource(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Supply:
+class ProviderTree:
     #: The host's own provider first, then any below it.
     """The tree of resource providers of one host."""
 
@@ -83,7 +83,7 @@ class Supply:
     def free(self, name: str) -> int:
         return sum(i.capacity - i.used for i in self._inventories(name))
 
-    def barrier(self, wanted: Needs) -> Refusal | None:
+    def trait_refusal(self, wanted: Needs) -> Refusal | None:
         """Return why the host's traits bar a guest, if they do."""
         if lacking := self._known_of(wanted.required - self._all_traits):
             return Refusal(Code.TRAIT, f'needs trait {min(lacking)}')
@@ -125,8 +125,8 @@ class Supply:
             (s.guests for s in self._resources(wanted)), default=_UNLIMITED
         )
 
-    def after(self, wanted: Needs, guests: int = 1) -> 'Supply':
-        """Return the supply after a guest arrives or, with -1, leaves."""
+    def after(self, wanted: Needs, guests: int = 1) -> 'ProviderTree':
+        """Return the tree after a guest arrives or, with -1, leaves."""
         changed = [dict(each.inventories) for each in self.providers]
         for name, amount in wanted.amounts:
             # Only totals are read, so the first provider books it all.
@@ -139,7 +139,7 @@ class Supply:
                     break
         return self._with(changed)
 
-    def emptied(self) -> 'Supply':
+    def emptied(self) -> 'ProviderTree':
         return self._with(
             [
                 {n: i._replace(used=0) for n, i in each.inventories.items()}
@@ -149,9 +149,9 @@ class Supply:
 
     def _with(
         self, inventories: Sequence[Mapping[str, Inventory]]
-    ) -> 'Supply':
+    ) -> 'ProviderTree':
         providers = zip(self.providers, inventories, strict=True)
-        return Supply(
+        return ProviderTree(
             tuple(Provider(each.traits, own) for each, own in providers),
             self.known,
         )
@@ -177,11 +177,13 @@ class Supply:
                 yield _Resource(name, amount, max(free, 0), most)
 
 
-#: A supply that refuses nothing, for services that have asked Placement.
-UNCOUNTED = Supply(known=frozenset())
+#: A tree that refuses nothing, for services that have asked Placement.
+UNLIMITED_PROVIDERS = ProviderTree(known=frozenset())
 
 
-def of_idle(host_map: hostmap.HostMap, nodes: Sequence[NodeState]) -> Supply:
+def of_idle(
+    host_map: hostmap.HostMap, nodes: Sequence[NodeState]
+) -> ProviderTree:
     """Return what an imagined host with no guests would report."""
     totals = {
         needs.PCPU: sum(node.dedicated.bit_count() for node in nodes),
@@ -206,4 +208,6 @@ def of_idle(host_map: hostmap.HostMap, nodes: Sequence[NodeState]) -> Supply:
     # No guest is overcommitted against itself.
     if shared := sum(node.shared_cpus for node in nodes):
         inventories[needs.VCPU] = Inventory(totals[needs.VCPU], 0, shared)
-    return Supply((Provider(frozenset(found), inventories),), frozenset(known))
+    return ProviderTree(
+        (Provider(frozenset(found), inventories),), frozenset(known)
+    )

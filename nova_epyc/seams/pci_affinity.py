@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Asks Nova's own PCI and network rules which sets of nodes will do.
 
-Nova gives the answers. The tallies say which questions are worth asking.
+Nova gives the answers. ``pci_counts`` says which questions are worth asking.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from nova.virt import hardware
 from nova_epyc.core.allocation import cells
 from nova_epyc.core.allocation import rules
 from nova_epyc.core.flavor import pci
-from nova_epyc.core.stock import tallies
+from nova_epyc.core.stock import pci_counts
 from nova_epyc.seams import base
 from nova_epyc.seams.convert import field
 
@@ -63,7 +63,7 @@ def of(
     if pci_stats is None:
         pci_requests = ()
     elif pci_stats.pools and not pci_requests:
-        spare = tallies.by_node(_stocks(pci_stats.pools))
+        spare = pci_counts.by_node(_free_counts(pci_stats.pools))
     if not (networks or pci_requests or spare) or not host_topology:
         return None
     if not (networks or pci_requests):
@@ -97,12 +97,12 @@ class _Host:
         self._cells = {cell.id: cell for cell in topology.cells}
         self._guest_cell = functools.cache(objects.InstanceNUMACell)
 
-    def want(self, request: Any) -> tallies.Want:
+    def want(self, request: Any) -> pci_counts.PoolRequest:
         stats, pools = self._stats, self._stats.pools
         providers = stats._get_rp_uuids_for_request(self._mapping, request)
         matching = stats._filter_pools_for_spec(pools, request)
         usable = stats._filter_pools(matching, request, None, providers) or ()
-        return tallies.Want(
+        return pci_counts.PoolRequest(
             request.count,
             _policy(request),
             frozenset(n for n, pool in enumerate(pools) if pool in matching),
@@ -111,13 +111,13 @@ class _Host:
         )
 
     def rule(
-        self, requests: Sequence[Any], wants: Sequence[tallies.Want]
+        self, requests: Sequence[Any], wants: Sequence[pci_counts.PoolRequest]
     ) -> rules.Rule:
-        seen = list(self._network_tallies())
+        seen = list(self._network_resources())
         if wants:
             sockets = {n: field(c, 'socket') for n, c in self._cells.items()}
-            pools = _stocks(self._stats.pools)
-            seen += tallies.of_devices(wants, pools, sockets)
+            pools = _free_counts(self._stats.pools)
+            seen += pci_counts.of_devices(wants, pools, sockets)
         accepts = functools.cache(functools.partial(self._accepts, requests))
         return rules.Rule(accepts, seen)
 
@@ -140,7 +140,7 @@ class _Host:
             return False
         return True
 
-    def _network_tallies(self) -> Iterator[rules.Tally]:
+    def _network_resources(self) -> Iterator[rules.NodeResource]:
         """Yield, for each network that is local to some nodes, those nodes."""
         if not self._networks:
             return
@@ -155,10 +155,10 @@ class _Host:
         if field(self._networks, 'tunneled'):
             homes.append([n for n in local if field(local[n], 'tunneled')])
         for nodes in filter(None, homes):
-            yield tallies.any_of(nodes, needed=True)
+            yield pci_counts.any_of(nodes, needed=True)
 
 
-def _stocks(pools: Iterable[Any]) -> list[tallies.Stock]:
+def _free_counts(pools: Iterable[Any]) -> list[pci_counts.FreeCount]:
     return [(pool.get('numa_node'), pool['count']) for pool in pools]
 
 

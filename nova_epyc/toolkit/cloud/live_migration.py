@@ -4,10 +4,10 @@
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.guest import cpu_model
 from nova_epyc.core.topology import hostmap
-from nova_epyc.toolkit.cloud import estate
+from nova_epyc.toolkit.cloud import inventory
 
 
-def obstacle(flavor: estate.Flavor, request: Request) -> str | None:
+def obstacle(flavor: inventory.Flavor, request: Request) -> str | None:
     """Return why Nova would live-migrate such a guest to no host, if so."""
     if request.encrypted:
         return 'its memory is encrypted'

@@ -24,7 +24,7 @@ _FALLBACK_MODELS = {
 _STRICT_MODEL = re.compile(r'EPYC-Turin|.*-v[0-9]+')
 
 
-class Judge:
+class XmlChecker:
     """Checks domain XML on a libvirtd, and counts changes made to the XML."""
 
     def __init__(self, machine: machines.Machine) -> None:

@@ -5,11 +5,11 @@ import dataclasses
 
 from nova_epyc.core.allocation import state
 from nova_epyc.core.allocation.allocator import Allocator
-from nova_epyc.core.allocation.ledger import Ledger
 from nova_epyc.core.flavor.request import Cell
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.guest.assignment import Assignment
-from nova_epyc.core.stock.supply import UNCOUNTED
+from nova_epyc.core.ledger import Ledger
+from nova_epyc.core.stock.placement import UNLIMITED_PROVIDERS
 from nova_epyc.core.topology.cpuset import Mask
 
 _UNLIMITED = 1 << 60
@@ -27,14 +27,16 @@ class FitCounter:
     def count(self, ledger: Ledger) -> int:
         """Count the guests that would boot on a host, one after another."""
         request = self._request
-        if ledger.barrier(request):
+        if ledger.never_fits(request):
             return 0
-        most = ledger.supply.room_for(request.needs)
+        most = ledger.provider_tree.room_for(request.needs)
         takes_devices = bool(ledger.devices and request.device_requests)
         if not (request.cells or takes_devices):
             return most
         if takes_devices or len(request.splits[-1].cells) > 1 or request.mixed:
-            uncounted = dataclasses.replace(ledger, supply=UNCOUNTED)
+            uncounted = dataclasses.replace(
+                ledger, provider_tree=UNLIMITED_PROVIDERS
+            )
             return self._one_by_one(uncounted, most)
         # A pinned guest of one cell fills each node whatever the others hold,
         # and its CPUs do not depend on its memory.
