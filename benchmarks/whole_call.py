@@ -142,6 +142,8 @@ class Cloud(cloud.Cloud):
     def count_reads(self) -> None:
         """Start to fill ``counts``."""
         requests: list[str] = []
+        # The services' heartbeats would count as reads.
+        self.patch(objects.Service, 'save', lambda service: None)
 
         def counted(send: Callable[..., Any]) -> Callable[..., Any]:
             def request(client: Any, url: str, *args: Any, **kw: Any) -> Any:

@@ -2,6 +2,7 @@
 """The work of a scheduling call, on hosts that are only records."""
 
 import datetime
+import itertools
 from unittest import mock
 
 from nova import objects
@@ -107,12 +108,14 @@ class CostTest(TestCase):
     def test_reads_and_fits(self):
         self.start(map(fleet.SimulatedHost, fleet.copies([SMALL], 1)), 2)
         self.count_reads()
-        for count in 1, 4:
+        # The first call also fills Nova's cache of cells.
+        self.select(self.epyc, plain(2))
+        for count, added in (1, 1), (4, 5):
             with whole_call.seams(None):
                 reads, requests, _ = self.work(self.stock, plain(2), count)
             self.assertGreater(reads, 0)
             self.assertEqual(
-                (reads, requests + count, 0),
+                (reads, requests + added, 0),
                 self.work(self.epyc, plain(2), count),
             )
 
@@ -127,6 +130,19 @@ class CostTest(TestCase):
                 self.assertEqual(
                     more[kind] - few[kind], most[kind] - more[kind]
                 )
+
+    def test_a_multi_create_sees_a_build_that_comes_midway(self):
+        self.start(map(fleet.SimulatedHost, fleet.copies([SMALL], 1)))
+        client, claims = report.SchedulerReportClient, itertools.count(1)
+        claim = client.claim_resources
+
+        def overtake(*args, **kwargs):
+            if next(claims) == 4:
+                self.build_in_flight('host0', ccx(32))
+            return claim(*args, **kwargs)
+
+        self.patch(client, 'claim_resources', overtake)
+        self.assertIn('no other server', self.refusal(ccx(2), 4))
 
 
 class RetryTest(TestCase):

@@ -108,6 +108,8 @@ class HostAllocator:
         self._found: guests.HostGuests | None = None
         self._forecast: ClaimForecast | None = None
         self._group_members = 0
+        #: The provider's generation after this request's last allocation.
+        self._generation: int | None = None
         self._skipped = self._placement_refused = False
 
     def allocate(
@@ -128,6 +130,8 @@ class HostAllocator:
                     break
             if not (answer := claim()):
                 self._note_refusal_by_placement()
+                return answer
+            if self._only_we_allocated():
                 return answer
             others = self._other_consumers()
             if others <= self._counted:
@@ -164,6 +168,21 @@ class HostAllocator:
         # Looking first only saves a withdrawal. Nova spreads plain guests, so
         # they seldom meet another request, and they should not pay for it.
         return not self._plain or self._search.contended
+
+    def _only_we_allocated(self) -> bool:
+        """Say whether no other request came since our last guest did."""
+        # A list of consumers grows with each guest of a multi-create. The
+        # generation costs less, and every allocation raises it by one.
+        if not self._try.placed[self._host.uuid]:
+            return False
+        last, self._generation = self._generation, None
+        with base.failing_open(f'read the provider of {self._host.host}'):
+            answer = self._client.get(
+                f'/resource_providers/{self._host.uuid}',
+                global_request_id=self._context.global_id,
+            )
+            self._generation = answer.json()['generation']
+        return last is not None and self._generation == last + 1
 
     def _other_consumers(self) -> set[str]:
         with base.failing_open(f'list the guests of host {self._host.host}'):
@@ -288,6 +307,9 @@ SEAM = base.Seam(
         base.Point(
             f'{base.PLACEMENT}.get_allocations_for_resource_provider',
             'self context rp_uuid',
+        ),
+        base.Point(
+            f'{base.PLACEMENT}.get', 'self url version global_request_id'
         ),
         base.Point(
             f'{base.PLACEMENT}.get_allocs_for_consumer',
