@@ -9,6 +9,7 @@ import re
 from typing import NamedTuple, NoReturn
 
 from nova_epyc import errors
+from nova_epyc.cmd import arguments
 from nova_epyc.cmd import base
 from nova_epyc.cmd import hosts
 from nova_epyc.core import words
@@ -66,10 +67,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     hosts.add_preparation(parser)
     hosts.add_numa_strategy(parser)
     group = parser.add_argument_group('hosts for shared guests')
-    group.add_argument(
-        '--role',
-        choices=list(map(str, Role)),
-        help='take the CPU sets from `host advise --role` (default: pinned)',
+    arguments.add_role(
+        group, 'take the CPU sets from `host advise --role` (default: pinned)'
     )
     group.add_argument(
         '--cpu-shared-set',

@@ -5,6 +5,7 @@ import argparse
 import time
 
 from nova_epyc import errors
+from nova_epyc.cmd import arguments
 from nova_epyc.cmd import base
 from nova_epyc.core import words
 from nova_epyc.core.topology import capabilities
@@ -41,11 +42,7 @@ class HostLoad(base.Lister):
             action='store_true',
             help='show a row for each guest, in place of each L3 domain',
         )
-        parser.add_argument(
-            '--prometheus',
-            metavar='FILE',
-            help="also write metrics for node_exporter's textfile collector",
-        )
+        arguments.add_prometheus(parser)
 
     def report(self, args: argparse.Namespace) -> base.Report:
         with base.about(args.libvirt):

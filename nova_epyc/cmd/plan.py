@@ -14,6 +14,7 @@ from nova_epyc.core.ledger import Ledger
 from nova_epyc.core.topology import cpuset
 from nova_epyc.toolkit import picture
 from nova_epyc.toolkit.advice import assumptions
+from nova_epyc.toolkit.advice import preparation
 from nova_epyc.toolkit.advice import tuning_xml
 from nova_epyc.toolkit.advice.trial import Started
 from nova_epyc.toolkit.advice.trial import Trial
@@ -67,10 +68,11 @@ class Plan(base.Lister):
         ]
         for flavor, _ in wanted:
             flavors.need_pinning(flavor, image)
-        host, _ = hosts.load(args.source, args)
+        host, tree = hosts.load(args.source, args)
         empty = hosts.prepare(
             host, args, [flavor.request(image) for flavor, _ in wanted]
         )
+        empty = preparation.with_sev_of(empty, tree)
         empty = hosts.with_numa_strategy(empty, args)
 
         rows: list[dict[str, Any]] = []
