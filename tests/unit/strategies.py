@@ -2,6 +2,7 @@
 """Random hosts and flavors, described in plain sets for the oracle's sake."""
 
 import dataclasses
+import os
 
 import hypothesis
 from hypothesis import strategies as st
@@ -12,10 +13,13 @@ from nova_epyc.core.topology import hostmap
 from nova_epyc.core.topology import model
 from tests import oracle
 
+#: ``tools/test --unit`` tries fewer examples.
+QUICK = bool(os.environ.get('NOVA_EPYC_QUICK'))
+
 
 def seeded(examples):
     return hypothesis.settings(
-        max_examples=examples,
+        max_examples=examples // 4 if QUICK else examples,
         derandomize=True,
         database=None,
         deadline=None,
