@@ -5,7 +5,6 @@ Each patch gives the same answers as the code that it replaces, and none
 changes Nova's or Placement's own logic.
 """
 
-import functools
 import gc
 from typing import Any
 
@@ -79,7 +78,7 @@ def _is_set(nova_object: Any, name: str) -> bool:
     return bool(_slow_is_set(nova_object, name))
 
 
-@functools.cache
 def _ignore_old_objects() -> None:
     """Keep the garbage collector away from all that the imports created."""
-    gc.freeze()
+    if not gc.get_freeze_count():
+        gc.freeze()

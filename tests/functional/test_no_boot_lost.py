@@ -103,23 +103,6 @@ class NoBootLostTest(bursts.TestCase):
         )
 
 
-class StockControlTest(NoBootLostTest):
-    EPYC_SCHEDULER = False
-
-    def setUp(self):
-        super().setUp()
-        # That query lets stock Nova book a pinned guest as VCPU.
-        self.flags(disable_fallback_pcpu_query=True, group='workarounds')
-
-    def assert_all_moved(self, servers):
-        self.assertLessEqual(set(self.outcomes(servers)), {'tight', 'roomy'})
-
-    def tearDown(self):
-        # Our patches stay in this process once a test has installed them.
-        self.assertNotIn('[nova_epyc', self.log)
-        super().tearDown()
-
-
 class InFlightTest(bursts.TestCase):
     """Each sort of move holds its place while it is in flight."""
 

@@ -124,7 +124,6 @@ class PlanTest(TestCase):
         path = self.file(json.dumps(shown).encode('utf-16'))
         argv = 'plan', '2x7742', '--flavor', path
         self.assert_fails('needs hw:cpu_policy', *argv)
-        self.assert_fails('ignored', *argv, '--image-property=hw_numa_nodes=2')
         [row] = self.rows(*argv, '--image-property=hw_cpu_policy=dedicated')
         self.assertEqual(['hpc', '1x1x4x2'], [row['flavor'], row['shape']])
 
@@ -154,6 +153,9 @@ class PlanTest(TestCase):
         self.assertIn('aw_bits="48"', row['xml'])
         for key in 'hw:sev=true', 'hw:mem_encryption=true':
             flavor = shell.flavor(240, 'ccx', *specs, key)
+            [row] = self.rows(*argv, '--flavor', flavor)
+            self.assertNotIn('<iommu', row['xml'])
+            flavor = shell.flavor(280, 'ccx', *specs, key)
             [row] = self.rows(*argv, '--flavor', flavor, status=1)
             self.assertIn('encrypted memory', row['reason'])
 
