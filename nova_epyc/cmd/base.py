@@ -18,6 +18,7 @@ import prettytable
 from nova_epyc import errors
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology.cpuset import Mask
+from nova_epyc.toolkit import escaping
 
 T = TypeVar('T')
 Row = Mapping[str, Any]
@@ -104,17 +105,29 @@ class Lister(Command, lister.Lister):
     ) -> tuple[Sequence[str], list[list[Any]]]:
         rows = self._report.rows
         columns = list(rows[0]) if rows else self.COLUMNS
-        flat = parsed_args.formatter not in ('json', 'yaml')
+        if parsed_args.formatter in ('json', 'yaml'):
+            # These formats escape control characters themselves.
+            return columns, [[row[name] for name in columns] for row in rows]
         return columns, [
-            [_flat(row[name]) if flat else row[name] for name in columns]
+            [_cell(parsed_args, name, row[name]) for name in columns]
             for row in rows
         ]
 
 
-def _flat(value: Any) -> Any:
+def _cell(args: argparse.Namespace, column: str, value: Any) -> Any:
+    """Return a value as one cell of a table or a CSV file."""
     if isinstance(value, list):
-        return '; '.join(map(str, value))
-    return '' if value is None else value
+        value = '; '.join(map(str, value))
+    if not isinstance(value, str):
+        return '' if value is None else value
+    # Our own text may have several lines, but a name may not fake a row.
+    keep = '' if column.endswith('name') else '\n\t'
+    value = escaping.for_terminal(value, keep)
+    if args.formatter != 'csv':
+        return value
+    # Without quotes, a spreadsheet starts a new cell at each comma.
+    parts = value.split(',') if args.quote_mode == 'none' else [value]
+    return ','.join(map(escaping.for_spreadsheet, parts))
 
 
 def columns(rows: Sequence[Sequence[object]]) -> str:
@@ -124,7 +137,10 @@ def columns(rows: Sequence[Sequence[object]]) -> str:
     for number, column in enumerate(zip(*rows, strict=True)):
         text.add_column(
             str(number),
-            ['-' if value is None else value for value in column],
+            [
+                escaping.for_terminal(str('-' if value is None else value))
+                for value in column
+            ],
             'r' if any(isinstance(value, int) for value in column) else 'l',
         )
     return '\n'.join(map(str.rstrip, text.get_string().splitlines()))

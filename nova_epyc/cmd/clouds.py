@@ -2,7 +2,8 @@
 """The arguments that name a cloud: a snapshot, or Nova's configuration."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+import dataclasses
 import gc
 import importlib.util
 import logging
@@ -16,6 +17,7 @@ from nova_epyc.core import words
 from nova_epyc.toolkit.cloud import admission
 from nova_epyc.toolkit.cloud import domain_xml
 from nova_epyc.toolkit.cloud import inventory
+from nova_epyc.toolkit.cloud import keystone
 from nova_epyc.toolkit.cloud import snapshot
 from nova_epyc.toolkit.readers import pasted
 from nova_epyc.toolkit.readers import sources
@@ -39,6 +41,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help='a file from `nova-epyc snapshot`, in place of the live cloud',
     )
     add_config(parser)
+
+
+def add_credentials(parser: arguments.Parser) -> None:
+    parser.add_argument(
+        '--os-cloud',
+        metavar='NAME',
+        help='credentials from clouds.yaml, for the names of projects '
+        '(default: the OS_* variables)',
+    )
 
 
 def add_domain_arguments(parser: argparse.ArgumentParser) -> None:
@@ -142,6 +153,29 @@ def read_live(
         return collector.read(command.progress)
 
 
+def read_hosts(
+    cloud: inventory.CloudSnapshot, names: Iterable[str]
+) -> inventory.CloudSnapshot:
+    """Return a cloud from ``read_live`` with only some hosts read again."""
+    from nova_epyc.toolkit.cloud.collect import collector
+
+    return collector.read_hosts(cloud, names)
+
+
+def with_project_names(
+    cloud: inventory.CloudSnapshot, args: argparse.Namespace
+) -> inventory.CloudSnapshot:
+    """Return a cloud with its projects' names, if there are credentials."""
+    if cloud.project_names or not keystone.has_credentials(args.os_cloud):
+        return cloud
+    try:
+        found = keystone.project_names(args.os_cloud)
+    except errors.InputError as error:
+        LOG.warning('Projects go by their ids: %s', error)
+        return cloud
+    return dataclasses.replace(cloud, project_names=found)
+
+
 def hosts(
     cloud: inventory.CloudSnapshot, names: Sequence[str]
 ) -> Sequence[inventory.ComputeNode]:
@@ -151,10 +185,14 @@ def hosts(
 
 
 def warn_of_unfollowed_checks(
-    cloud: inventory.CloudSnapshot, flavors: Sequence[inventory.Flavor]
+    cloud: inventory.CloudSnapshot,
+    flavors: Sequence[inventory.Flavor],
+    images: Iterable[inventory.Image] = (),
 ) -> None:
     if flavors and (
-        unfollowed_checks := admission.unfollowed_checks(cloud, flavors)
+        unfollowed_checks := admission.unfollowed_checks(
+            cloud, flavors, images
+        )
     ):
         LOG.warning(
             'Nova may refuse more hosts: this does not follow %s',

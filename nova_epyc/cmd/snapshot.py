@@ -2,10 +2,13 @@
 """``nova-epyc snapshot``."""
 
 import argparse
+import logging
 
 from nova_epyc.cmd import base
 from nova_epyc.cmd import clouds
 from nova_epyc.toolkit.cloud import snapshot
+
+LOG = logging.getLogger(__name__)
 
 
 class Snapshot(base.Command):
@@ -25,11 +28,27 @@ class Snapshot(base.Command):
             metavar='FILE',
             help='where to write it (default: standard output)',
         )
+        parser.add_argument(
+            '--names',
+            action='store_true',
+            help='keep the names of servers and, with credentials, of '
+            'projects',
+        )
+        clouds.add_credentials(parser)
         clouds.add_config(parser)
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> int:
         cloud = clouds.read_live(self, parsed_args)
+        if parsed_args.names:
+            cloud = clouds.with_project_names(cloud, parsed_args)
+            if not cloud.project_names:
+                LOG.warning(
+                    'The snapshot has no project names, which need an '
+                    "administrator's --os-cloud or OS_* variables"
+                )
+        else:
+            cloud = snapshot.without_names(cloud)
         text = snapshot.dumps(cloud)
         if parsed_args.file == '-':
             self.app.stdout.write(text)

@@ -10,8 +10,10 @@ from nova.scheduler import utils as scheduler_utils
 from oslo_db import exception as db_exception
 import sqlalchemy
 
+from nova_epyc.cmd import clouds
 from nova_epyc.testing import machine
 from nova_epyc.toolkit.cloud import inventory
+from nova_epyc.toolkit.cloud.collect import collector
 from nova_epyc.toolkit.cloud.collect import database
 from tests.functional import base
 from tests.unit.cli import shell
@@ -22,6 +24,15 @@ class TestCase(shell.Mixin, base.TestCase):
         path = self.folder() / 'cloud.json'
         self.text('snapshot', path, status=status)
         return path
+
+    def aggregate(self, name, host, **metadata):
+        made = self.api.post_aggregate({'aggregate': {'name': name}})
+        self.api.add_host_to_aggregate(made['id'], host)
+        if metadata:
+            self.api.api_post(
+                f'/os-aggregates/{made["id"]}/action',
+                {'set_metadata': {'metadata': metadata}},
+            )
 
     def fits(self, flavor):
         [row] = self.rows('capacity', '--scope=cloud', '--flavor', flavor)
@@ -168,12 +179,7 @@ class AggregateTest(TestCase):
     def test_metadata_bars_hosts_and_stays_out_of_the_snapshot(self):
         self.add_host('in', base.rome())
         self.add_host('out', base.rome())
-        aggregate = self.api.post_aggregate({'aggregate': {'name': 'hpc'}})
-        self.api.add_host_to_aggregate(aggregate['id'], 'in')
-        self.api.api_post(
-            f'/os-aggregates/{aggregate["id"]}/action',
-            {'set_metadata': {'metadata': {'tier': 'hunter2'}}},
-        )
+        self.aggregate('hpc', 'in', tier='hunter2')
         specs = {'aggregate_instance_extra_specs:tier': 'hunter2'}
         flavor = self.flavor(8, {**base.l3('ccx'), **specs})
         server = self.active(
@@ -194,6 +200,62 @@ class AggregateTest(TestCase):
                 for row in self.rows('explain', flavor, '--snapshot', path)
             ],
         )
+
+
+class IsolatedAggregateTest(TestCase):
+    def test_nova_agrees(self):
+        self.add_host('in', base.rome())
+        self.add_host('out', base.rome())
+        self.disable('out')
+        key = 'trait:CUSTOM_EPYC_L3_PINNING'
+        self.aggregate('isolated', 'in', **{key: 'required'})
+        plain = self.flavor(8, base.l3('ccx'))
+        self.assertEqual(6, self.fits(plain))
+
+        self.flags(enable_isolated_aggregate_filtering=True, group='scheduler')
+        self.assertEqual(0, self.fits(plain))
+        rows = self.rows('explain', plain, status=1)
+        self.assertEqual(
+            ['aggregate', 'unavailable'], [r['code'] for r in rows]
+        )
+        self.refused(plain)
+        asking = self.flavor(8, {**base.l3('ccx'), key: 'required'})
+        self.assertEqual(6, self.fits(asking))
+        self.active(asking)
+
+        self.flags(image_metadata_prefilter=True, group='scheduler')
+        self.assertIn(
+            'does not follow image_metadata_prefilter\n',
+            self.cli('explain', asking).err,
+        )
+
+
+class ReadHostsTest(TestCase):
+    def test_some_hosts_read_as_in_the_whole_cloud(self):
+        for name in 'abc':
+            self.add_host(name, base.rome())
+        self.aggregate('rack', 'b', availability_zone='nova')
+        group = self.api.post_server_groups(
+            {'name': 'apart', 'policy': 'soft-anti-affinity'}
+        )
+        flavor = self.flavor(6, base.l3('ccx'))
+        server = self.active(flavor, host='a', name='db', group=group['id'])
+        before = collector.read()
+        self.active(flavor, host='c')
+        self.move(server, 'migrate', {'host': 'b'})
+        self.api.post_server_action(server['id'], {'lock': None})
+
+        now = collector.read()
+        for name, move in ('a', 'out'), ('b', 'in'):
+            again = clouds.read_hosts(before, [name])
+            self.assertEqual(now.host(name), again.host(name))
+            self.assertIs(before.host('c'), again.host('c'))
+            [guest] = again.host(name).guests
+            self.assertEqual(
+                ('db', True, move, 'soft-anti-affinity'),
+                (guest.name, guest.locked, guest.move, guest.group.policy),
+            )
+        self.assertEqual(['b'], [host.name for host in now.hosts_in('rack')])
 
 
 class CellsTest(TestCase):
@@ -239,10 +301,10 @@ class CellsTest(TestCase):
         self.add_host('two', base.rome(), 'cell2')
         read = database.cell
 
-        def cell(context):
+        def cell(context, hosts):
             if context.cell_uuid == self.cell_mappings['cell2'].uuid:
                 raise db_exception.DBConnectionError('no route to host')
-            return read(context)
+            return read(context, hosts)
 
         self._patch('nova_epyc.toolkit.cloud.collect.database.cell', cell)
         path = self.snapshot(status=1)

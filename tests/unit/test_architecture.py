@@ -22,6 +22,7 @@ LAYERS = (
     ('seams',),
     ('api', 'scheduler', 'virt'),
     ('validators',),
+    ('toolkit.escaping',),
     ('toolkit.picture',),
     ('toolkit.readers',),
     ('toolkit.cloud',),

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The classes of a snapshot. ``snapshot`` stores each of their fields."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 import dataclasses
 import enum
 import functools
@@ -25,7 +25,11 @@ from nova_epyc.core.stock.pci_devices import Devices
 from nova_epyc.core.stock.placement import ProviderTree
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
+from nova_epyc.core.topology import model
 from nova_epyc.toolkit.cloud import codec
+
+#: The version of the snapshot file that this release writes.
+VERSION = 3
 
 #: Image properties, as sorted pairs so that they can key a cache.
 Image = tuple[tuple[str, str], ...]
@@ -141,9 +145,10 @@ class Move(enum.StrEnum):
 
 
 class Group(NamedTuple):
-    """A server group with a hard policy."""
+    """A server group."""
 
     id: str
+    #: ``affinity`` or ``anti-affinity``, or either of them after ``soft-``.
     policy: str
     max_per_host: codec.Positive = 1
 
@@ -176,6 +181,13 @@ class Guest:
     wanted_cells: tuple[Cell, ...] = ()
     #: The Nova cell that a shelved guest must stay in.
     nova_cell: str | None = None
+    #: A tenant's text, so show it through ``names``. Empty if it is not known.
+    name: str = ''
+    locked: bool = False
+
+    @property
+    def has_sriov_ports(self) -> bool:
+        return any(each.alias is None for each in self.device_requests)
 
     @functools.cached_property
     def assignment(self) -> Assignment:
@@ -241,6 +253,19 @@ class LostAllocation(NamedTuple):
     migration: str | None = None
 
 
+class Processor(NamedTuple):
+    """What Nova records of a host's CPUs. What it does not say is empty."""
+
+    architecture: str = ''
+    vendor: str = ''
+    #: libvirt's name, such as ``EPYC-Milan``.
+    model: str = ''
+    #: The host has no more CPUs than this.
+    most_cpus: int = 0
+    #: The cores that guests may use, as CPU lists with spaces between them.
+    cores: str = ''
+
+
 @dataclasses.dataclass(frozen=True)
 class ComputeNode:
     #: The host name of the compute service.
@@ -272,6 +297,14 @@ class ComputeNode:
     #: The UUID of the root resource provider. Empty in older snapshots.
     provider: str = ''
     lost: tuple[LostAllocation, ...] = ()
+    #: The names of the host's aggregates.
+    aggregates: tuple[str, ...] = ()
+    #: The traits that a guest must require, where aggregates are isolated.
+    isolating_traits: frozenset[str] = frozenset()
+    processor: Processor = dataclasses.field(default_factory=Processor)
+    #: For a host on the stock driver, ``--topology`` as an encoded host map.
+    #: The scheduler does not have it, so it never reaches the ledger.
+    given_map: str | None = None
 
     @functools.cached_property
     def ledger(self) -> Ledger:
@@ -303,6 +336,14 @@ class ComputeNode:
         """Return the host map, which is empty on the stock driver."""
         return self.ledger.host_map
 
+    @property
+    def layout(self) -> model.Host | None:
+        """Return the published or given topology, if it has L3 domains."""
+        host = self.allocators.of(
+            self.map_text or self.given_map
+        ).host_map.host
+        return host if host and host.l3_domains else None
+
 
 @dataclasses.dataclass(frozen=True)
 class CloudSnapshot:
@@ -325,6 +366,23 @@ class CloudSnapshot:
     #: The ``[filter_scheduler]`` options of these names.
     available_filters: tuple[str, ...] = ()
     weight_classes: tuple[str, ...] = ()
+    #: The scheduler's options that are set and rule hosts out.
+    scheduler_options: tuple[str, ...] = ()
+    #: The names of projects, by id. Empty unless Keystone was asked.
+    project_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    #: The version of the file that the cloud was read from.
+    version: int = VERSION
+
+    @property
+    def knows_locks(self) -> bool:
+        """Tell whether locks, soft groups and aggregates were recorded."""
+        return self.version >= 3
+
+    def with_hosts(self, changed: Iterable[ComputeNode]) -> 'CloudSnapshot':
+        """Return the cloud with other records of some of its hosts."""
+        new = {(host.name, host.node): host for host in changed}
+        hosts = [new.get((host.name, host.node), host) for host in self.hosts]
+        return dataclasses.replace(self, hosts=hosts)
 
     @property
     def by_name(self) -> dict[str, ComputeNode]:
@@ -363,6 +421,22 @@ class CloudSnapshot:
             if found:
                 return found[0]
         raise errors.InputError(f'the cloud has no compute host {name!r}')
+
+    def hosts_in(self, name: str) -> list[ComputeNode]:
+        """Return the host, or the hosts of the aggregate, that has a name."""
+        members = [host for host in self.hosts if name in host.aggregates]
+        named = [host for host in self.hosts if name in (host.name, host.node)]
+        if members and named and members != named:
+            raise errors.InputError(
+                f'{name!r} is the name of both a host and an aggregate'
+            )
+        if not (members or named):
+            old = '; this old snapshot has no aggregates'
+            raise errors.InputError(
+                f'the cloud has no compute host, and no aggregate with hosts, '
+                f'named {name!r}{old * (not self.knows_locks)}'
+            )
+        return members or named
 
     def flavor(self, name: str) -> Flavor:
         for flavor in self.flavors:

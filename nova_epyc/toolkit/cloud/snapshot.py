@@ -25,10 +25,11 @@ from nova_epyc.core.stock.pci_devices import Devices
 from nova_epyc.core.topology import cpuset
 from nova_epyc.toolkit.cloud import codec
 from nova_epyc.toolkit.cloud import inventory
+from nova_epyc.toolkit.cloud.inventory import Guest
 from nova_epyc.toolkit.readers import pasted
 
 FORMAT = 'nova-epyc-snapshot'
-VERSION = 3
+VERSION = inventory.VERSION
 MAX_BYTES = 256 << 20
 
 
@@ -154,7 +155,7 @@ _LAYOUTS: dict[type, codec.Layout] = {
     ),
     inventory.Flavor: codec.Layout(required='id root_gib scratch_gib'),
     inventory.Group: codec.Layout(required='max_per_host'),
-    inventory.Guest: codec.Layout(
+    Guest: codec.Layout(
         {
             'flavor': _index_into('flavor'),
             'image': codec.pairs(codec.TEXT),
@@ -179,6 +180,7 @@ _PROVIDERS = codec.derive(Sequence[placement.Provider], _LAYOUTS)
 _LAYOUTS[inventory.ComputeNode] = codec.Layout(
     {
         'map_text': _index_into('map'),
+        'given_map': _index_into('map'),
         'provider_tree': dataclasses.replace(
             _PROVIDERS.then(placement.ProviderTree),
             dump=lambda of, context: _PROVIDERS.dump(of.providers, context),
@@ -223,11 +225,29 @@ SCHEMA = {
 }
 
 
+def without_names(cloud: inventory.CloudSnapshot) -> inventory.CloudSnapshot:
+    """Return a cloud that has no name of a server or a project."""
+
+    def unnamed(guests: Iterable[Guest]) -> tuple[Guest, ...]:
+        return tuple(dataclasses.replace(each, name='') for each in guests)
+
+    return dataclasses.replace(
+        cloud,
+        hosts=[
+            dataclasses.replace(host, guests=unnamed(host.guests))
+            for host in cloud.hosts
+        ],
+        unplaced=unnamed(cloud.unplaced),
+        project_names={},
+    )
+
+
 def dumps(cloud: inventory.CloudSnapshot) -> str:
     """Return the text of a snapshot file."""
     flavors = {flavor: i for i, flavor in enumerate(cloud.flavors)}
     context = _Context({'flavor': flavors, 'map': {}})
-    body = {'format': FORMAT, 'version': VERSION} | _CLOUD.dump(cloud, context)
+    # The version comes first in the file, and stays that of an older source.
+    body = {'format': FORMAT, 'version': None} | _CLOUD.dump(cloud, context)
     body['maps'] = list(context.tables['map'])
     body['flavors'] = [
         _FLAVOR.dump(flavor, context)

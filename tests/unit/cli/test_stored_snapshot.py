@@ -41,6 +41,7 @@ class Version1Test(TestCase):
             nova_version='34.0.0',
             filters=('EpycTopologyFilter',),
             unreachable_cells=('cell2',),
+            knows_locks=False,
         )
         self.assert_holds(
             flavor,
@@ -134,6 +135,15 @@ class Version3Test(TestCase):
             cloud,
             available_filters=('nova.scheduler.filters.all_filters',),
             weight_classes=('nova_epyc.scheduler.weights.EpycWeigher',),
+            scheduler_options=('image_metadata_prefilter',),
+            project_names={'p': 'shop'},
+            knows_locks=True,
+        )
+        self.assert_holds(host.guests[0], name='web', locked=True)
+        self.assert_holds(
+            cloud.unplaced[0],
+            group=('h', 'soft-anti-affinity', 1),
+            has_sriov_ports=True,
         )
         since = '2026-12-01T08:00:00+00:00'
         self.assert_holds(
@@ -141,6 +151,10 @@ class Version3Test(TestCase):
             shared=cpuset.parse('0-3,32-35'),
             provider='provider-a',
             lost=(('b', 'build', since, None), ('r', 'resize', since, 'm')),
+            aggregates=('az1', 'licensed'),
+            isolating_traits={'CUSTOM_LICENSED'},
+            processor=('x86_64', 'AMD', 'EPYC-Rome', 64, '0,32 1,33'),
+            given_map=host.map_text,
         )
 
     def test_the_latest_sample_is_what_this_release_writes(self):

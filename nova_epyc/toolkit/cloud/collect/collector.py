@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Puts Nova's databases and Placement together as one ``Estate``."""
+"""Puts Nova's databases and Placement together as a ``CloudSnapshot``."""
 
 import collections
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import contextlib
 import dataclasses
 import datetime
 import functools
@@ -28,6 +29,7 @@ from nova_epyc.core.stock.pci_devices import Devices
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import hostmap
 from nova_epyc.seams import convert
+from nova_epyc.toolkit.cloud import admission
 from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud.collect import database
 from nova_epyc.toolkit.cloud.collect import lost
@@ -49,6 +51,13 @@ _MOVING_TASKS = ('migrating', 'resize_', 'rebuild')
 _Key = tuple[str, str]
 
 
+class _Requests(NamedTuple):
+    """The server groups and zones that instances asked for, by UUID."""
+
+    groups: Mapping[str, inventory.Group]
+    zones: Mapping[str, str]
+
+
 class _CellGuests(NamedTuple):
     #: The guests that are on a host, by host and node.
     placed: Mapping[_Key, Sequence[inventory.Guest]]
@@ -63,39 +72,34 @@ def read(
     """Read every cell. One that does not answer is named, and left out."""
     context = nova.context.get_admin_context()
     taken_at = timeutils.utcnow().replace(tzinfo=datetime.UTC)
-    try:
-        reader = _Reader(context)
+    with _reading("Nova's API database"):
+        reader = _Reader(context, Allocators())
+        requests = _requests(context, None)
         mappings = objects.CellMappingList.get_all(context)
         unclaimed = [
             *lost.without_cell(database.mappings_without_cell(context))
         ]
-    except _DB_ERRORS as error:
-        raise errors.InputError(
-            f"cannot read Nova's API database: {_describe(error)}"
-        ) from None
 
     nodes = []
     unplaced: list[inventory.Guest] = []
     unreachable = []
     for mapping in mappings:
-        name = mapping.name or mapping.uuid
-        # In memory alone, so that Nova sets up no message bus for the cell.
-        mapping.transport_url = 'none:///'
+        name = _name_of(mapping)
         try:
-            with nova.context.target_cell(context, mapping) as targeted:
-                cell = database.cell(targeted)
+            cell = _read_cell(context, mapping, None)
         except _DB_ERRORS as error:
             LOG.warning('Cannot read cell %s: %s', name, _describe(error))
             # It holds only servers that were refused, and no host.
             if not mapping.is_cell0():
                 unreachable.append(name)
             continue
-        guests = reader.guests(cell, name)
+        guests = reader.guests(cell, name, requests)
         unplaced += guests.unplaced
         unclaimed += lost.in_cell(cell)
         nodes += [(row, mapping, cell, guests) for row in cell.nodes]
 
     placement = providers.PlacementReader()
+    placement.read_ahead()
     lost_on = lost.by_provider(unclaimed, placement, taken_at)
     hosts = [
         reader.host(placement, lost_on, *each) for each in progress(nodes)
@@ -112,7 +116,85 @@ def read(
         aliases=reader.aliases,
         available_filters=tuple(options.available_filters),
         weight_classes=tuple(options.weight_classes),
+        scheduler_options=tuple(
+            name
+            for name, group in admission.SCHEDULER_OPTIONS.items()
+            if CONF[group][name]
+        ),
     )
+
+
+def read_hosts(
+    cloud: inventory.CloudSnapshot, names: Iterable[str]
+) -> inventory.CloudSnapshot:
+    """Return a cloud with some hosts read again, and nothing else.
+
+    The cost depends on those hosts' guests, and not on the cloud's size.
+    """
+    before = {(host.name, host.node): host for host in map(cloud.host, names)}
+    if not before:
+        return cloud
+    hosts = {name for name, _ in before}
+    cells = {host.cell for host in before.values()}
+    lost_on = {host.provider: host.lost for host in before.values()}
+    context = nova.context.get_admin_context()
+    placement = providers.PlacementReader()
+    found = {}
+    with _reading("Nova's databases"):
+        reader = _Reader(context, cloud.hosts[0].allocators, hosts)
+        for mapping in objects.CellMappingList.get_all(context):
+            if _name_of(mapping) not in cells:
+                continue
+            cell = _read_cell(context, mapping, hosts)
+            requests = _requests(context, [row.uuid for row in cell.instances])
+            guests = reader.guests(cell, _name_of(mapping), requests)
+            for row in cell.nodes:
+                host = reader.host(
+                    placement, lost_on, row, mapping, cell, guests
+                )
+                found[host.name, host.node] = host
+    return cloud.with_hosts(
+        dataclasses.replace(found[key], given_map=old.given_map)
+        if key in found
+        else dataclasses.replace(old, guests=(), unavailable='it was deleted')
+        for key, old in before.items()
+    )
+
+
+def _name_of(mapping: Any) -> str:
+    return str(mapping.name or mapping.uuid)
+
+
+def _read_cell(
+    context: Any, mapping: Any, hosts: database.Only
+) -> database.CellRows:
+    # In memory alone, so that Nova sets up no message bus for the cell.
+    mapping.transport_url = 'none:///'
+    with nova.context.target_cell(context, mapping) as targeted:
+        return database.cell(targeted, hosts)
+
+
+def _requests(context: Any, uuids: database.Only) -> _Requests:
+    groups = {
+        row.instance_uuid: inventory.Group(
+            row.uuid,
+            row.policy,
+            int(json.loads(row.rules or '{}').get('max_server_per_host', 1)),
+        )
+        for row in database.group_members(context, uuids)
+    }
+    return _Requests(groups, database.requested_zones(context, uuids))
+
+
+@contextlib.contextmanager
+def _reading(what: str) -> Iterator[None]:
+    """Turn a database's error into a message that holds no password."""
+    try:
+        yield
+    except _DB_ERRORS as error:
+        raise errors.InputError(
+            f'cannot read {what}: {_describe(error)}'
+        ) from None
 
 
 def _describe(error: Exception) -> str:
@@ -125,34 +207,20 @@ def _describe(error: Exception) -> str:
 class _Reader:
     """Holds what the API database knows of all cells."""
 
-    def __init__(self, context: Any) -> None:
+    def __init__(
+        self, context: Any, allocators: Allocators, hosts: database.Only = None
+    ) -> None:
         self.flavors = [
             each
             for each in objects.FlavorList.get_all(context)
             if not each.disabled
         ]
-        self._mapped = {
-            each.host for each in objects.HostMappingList.get_all(context)
-        }
-        self._aggregates = collections.defaultdict(list)
-        for aggregate in objects.AggregateList.get_all(context):
-            for host in aggregate.hosts:
-                self._aggregates[host].append(aggregate)
-        self._groups = {
-            row.instance_uuid: inventory.Group(
-                row.uuid,
-                row.policy,
-                int(
-                    json.loads(row.rules or '{}').get('max_server_per_host', 1)
-                ),
-            )
-            for row in database.group_members(context)
-        }
-        self._zones = database.requested_zones(context)
+        self._mapped = database.mapped_hosts(context, hosts)
+        self._aggregates = database.aggregates(context, hosts)
         self.aliases = passthrough.aliases()
-        self._barred: dict[frozenset[int], frozenset[str]] = {}
+        self._barred: dict[frozenset[str], frozenset[str]] = {}
         self._servicegroup = servicegroup.API()
-        self._allocators = Allocators()
+        self._allocators = allocators
         # Guests of one flavor store the same text.
         self._flavors_of = functools.cache(
             functools.partial(records.flavors, aliases=self.aliases)
@@ -199,8 +267,8 @@ class _Reader:
             )
         )
         service = cell.services.get(row.host)
-        aggregates = self._aggregates[row.host]
-        zones = (each.availability_zone for each in aggregates)
+        aggregates = self._aggregates.get(row.host, [])
+        zones = (each.metadata.get('availability_zone') for each in aggregates)
         return inventory.ComputeNode(
             name=row.host or row.hypervisor_hostname,
             nodes=nodes,
@@ -208,7 +276,7 @@ class _Reader:
             provider_tree=providers.tree_of(tree, row.uuid, totals),
             guests=here,
             node=row.hypervisor_hostname,
-            cell=mapping.name or mapping.uuid,
+            cell=_name_of(mapping),
             zone=next(filter(None, zones), CONF.default_availability_zone),
             unavailable=self._unavailable(row.host, mapping, service),
             barred_flavors=self._barred_flavors(aggregates),
@@ -221,6 +289,9 @@ class _Reader:
             ),
             provider=row.uuid,
             lost=tuple(lost_on.get(row.uuid, ())),
+            aggregates=tuple(each.name for each in aggregates),
+            isolating_traits=_isolating_traits(aggregates),
+            processor=records.processor(row.cpu_info, stored),
         )
 
     def _unavailable(self, host: str, cell: Any, service: Any) -> str | None:
@@ -238,12 +309,14 @@ class _Reader:
             return 'it is not mapped: run nova-manage cell_v2 discover_hosts'
         return None
 
-    def _barred_flavors(self, aggregates: Sequence[Any]) -> frozenset[str]:
+    def _barred_flavors(
+        self, aggregates: Sequence[database.Aggregate]
+    ) -> frozenset[str]:
         """Return the names of the flavors that some aggregates rule out.
 
         Nova's own filters judge now, so that a snapshot needs no metadata.
         """
-        key = frozenset(each.id for each in aggregates)
+        key = frozenset(each.name for each in aggregates)
         if key not in self._barred:
             host = types.SimpleNamespace(aggregates=aggregates)
             self._barred[key] = frozenset(
@@ -257,7 +330,9 @@ class _Reader:
             )
         return self._barred[key]
 
-    def guests(self, cell: database.CellRows, name: str) -> _CellGuests:
+    def guests(
+        self, cell: database.CellRows, name: str, asked: _Requests
+    ) -> _CellGuests:
         placed = collections.defaultdict(list)
         unplaced, requests = [], {}
         for row in cell.instances:
@@ -267,6 +342,8 @@ class _Reader:
             guest = functools.partial(
                 inventory.Guest,
                 id=row.uuid,
+                name=row.display_name or '',
+                locked=bool(row.locked),
                 project=row.project_id,
                 image=cell.images.get(row.uuid, ()),
                 state=row.vm_state,
@@ -274,8 +351,8 @@ class _Reader:
                 volume_backed=not row.image_ref,
                 shape=shape,
                 cpu_model=cpu_model,
-                group=self._groups.get(row.uuid),
-                zone=self._zones.get(row.uuid),
+                group=asked.groups.get(row.uuid),
+                zone=asked.zones.get(row.uuid),
                 device_requests=tuple(requests[row.uuid].values()),
             )
             shelved = row.vm_state == 'shelved_offloaded'
@@ -295,6 +372,20 @@ class _Reader:
                     guest(flavor=flavor, cells=cells, move=move)
                 )
         return _CellGuests(placed, unplaced, requests)
+
+
+def _isolating_traits(
+    aggregates: Sequence[database.Aggregate],
+) -> frozenset[str]:
+    """Return the traits that a guest must require to enter some aggregates."""
+    if not CONF.scheduler.enable_isolated_aggregate_filtering:
+        return frozenset()
+    return frozenset(
+        key.removeprefix('trait:')
+        for each in aggregates
+        for key, value in each.metadata.items()
+        if key.startswith('trait:') and value == 'required'
+    )
 
 
 def _claims(

@@ -22,11 +22,13 @@ class PlacementReader:
             self._client = report.SchedulerReportClient()
         except (keystone.ClientException, sdk.SDKException) as error:
             raise _unreachable(error) from None
-        # One request describes every host with any memory left.
-        answer = self._get('/allocation_candidates?resources=MEMORY_MB:1')
         self._trees: dict[str, dict[str, placement.Provider]] = (
             collections.defaultdict(dict)
         )
+
+    def read_ahead(self) -> None:
+        """Read every host that has any memory left, in one request."""
+        answer = self._get('/allocation_candidates?resources=MEMORY_MB:1')
         for uuid, summary in answer['provider_summaries'].items():
             self._trees[summary['root_provider_uuid']][uuid] = (
                 placement.Provider(

@@ -7,20 +7,26 @@ tool must not do, and take minutes over a large cloud.
 
 from collections.abc import Mapping
 import json
+import math
 import re
 from typing import Any, NamedTuple
 
 from nova_epyc.core.flavor import pci
 from nova_epyc.core.flavor import spelling
 from nova_epyc.core.flavor.request import Cell
+from nova_epyc.core.guest import cpu_model
 from nova_epyc.core.guest.assignment import AssignedCell
 from nova_epyc.core.topology import cpuset
+from nova_epyc.toolkit.cloud import admission
 from nova_epyc.toolkit.cloud import inventory
 
 # Only what bears on placement. Other extra specs can hold anything.
 _KEPT_SPECS = re.compile(
     r'(hw|epyc|accel|capabilities|pci_passthrough|(resources|trait)[\w-]*):'
 )
+
+#: CPU features, each with the first EPYC model that has it, newest first.
+_FIRST_MODEL_WITH = {'avx512f': 'EPYC-Genoa', 'vaes': 'EPYC-Milan'}
 
 Fields = Mapping[str, Any]
 
@@ -51,7 +57,9 @@ def flavor(
         extra_specs={
             key: str(value)
             for key, value in sorted((stored.get('extra_specs') or {}).items())
-            if _KEPT_SPECS.match(key) or spelling.is_ours(key)
+            if _KEPT_SPECS.match(key)
+            or spelling.is_ours(key)
+            or key in admission.UNFOLLOWED_SPECS
         },
         root_gib=stored['root_gb'] or 0,
         scratch_gib=(stored['ephemeral_gb'] or 0)
@@ -114,3 +122,34 @@ def cpu(vcpu_model: str | None) -> tuple[tuple[int, int] | None, str | None]:
     if shape[0] and shape[1]:
         return (shape[0], shape[1]), stored.get('model')
     return None, stored.get('model')
+
+
+def processor(cpu_info: str | None, topology: Any) -> inventory.Processor:
+    """Read a compute node's ``cpu_info`` and its ``NUMATopology``."""
+    try:
+        info = dict(json.loads(cpu_info or '{}'))
+    except (ValueError, TypeError):
+        # Other drivers than libvirt's store any text.
+        info = {}
+    model = info.get('model') or ''
+    if info.get('vendor') == 'AMD':
+        # libvirt names an older model if the host lacks one minor feature.
+        features = info.get('features') or ()
+        shown = (m for f, m in _FIRST_MODEL_WITH.items() if f in features)
+        model = max(model, next(shown, model), key=cpu_model.age)
+    counts = info.get('topology') or {}
+    cores = (
+        cpuset.of(core)
+        for cell in map(fields, fields(topology).get('cells', ()))
+        for core in cell.get('siblings') or ()
+    )
+    return inventory.Processor(
+        architecture=info.get('arch') or '',
+        vendor=info.get('vendor') or '',
+        model=model,
+        most_cpus=math.prod(
+            counts.get(key) or 0
+            for key in ('cells', 'sockets', 'cores', 'threads')
+        ),
+        cores=' '.join(map(cpuset.to_text, sorted(filter(None, cores)))),
+    )
