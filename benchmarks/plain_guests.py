@@ -13,7 +13,7 @@ from benchmarks import workloads
 from nova_epyc.toolkit.simulation import fleet
 
 #: The guests in one request, the pairs of calls to time, and the target.
-CASES = ((1, 21, 1.1), (100, 1, 1.3))
+CASES = ((1, 21, 1.1), (100, 3, 1.3))
 #: The guests that the host has already.
 RUNNING = 10
 

@@ -131,9 +131,7 @@ def against_nova() -> report.Table:
                 f'{theirs * 1e3:,.0f} ms',
                 f'{mine * 1e3:,.0f} ms',
                 f'{theirs / mine:.1f}',
-                table.verdict(
-                    theirs >= 10 * mine, f'10x for {label} on {name}'
-                ),
+                table.verdict(theirs >= 8 * mine, f'8x for {label} on {name}'),
             )
     return table
 

@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """The whole of ``select_destinations``, with its databases and Placement."""
 
+from nova_epyc.core.flavor import needs
+
 from nova_epyc.testing import cloud  # isort: skip
 
 import collections
@@ -112,16 +114,23 @@ class Cloud(cloud.Cloud):
     def add_records(
         self, hosts: Iterable[fleet.SimulatedHost], guests: int = 0
     ) -> None:
-        """:param guests: How many consumers each host has in Placement."""
+        """Write hosts into Nova's database and into Placement.
+
+        :param guests: How many consumers share each host's used CPUs.
+        """
         for trait in workloads.ROME.provider_tree.own_traits:
             if trait.startswith('CUSTOM_'):
                 self._place('put', f'/traits/{trait}')
         for host in hosts:
             name = host.origin.name
             self._record(host, guests)
+            tree = host.ledger.provider_tree
+            used = tree.capacity(needs.PCPU) - tree.free(needs.PCPU)
+            shares = [len(range(n, used, guests)) for n in range(guests)]
             self.instance_info[name] = {
                 'instances': {
-                    self.allocate(name): None for _ in range(guests)
+                    self.allocate(name, **({'PCPU': n} if n else {})): None
+                    for n in shares
                 },
                 'updated': True,
             }
@@ -205,6 +214,8 @@ class Cloud(cloud.Cloud):
             resource: {'total': each.capacity, 'reserved': each.used}
             for resource, each in provider.inventories.items()
         }
+        if guests:
+            inventories[needs.PCPU]['reserved'] = 0
         self._place('post', '/resource_providers', name=name, uuid=node_uuid)
         for generation, (key, value) in enumerate(
             (

@@ -28,8 +28,12 @@ def _select_destinations(
 ) -> Any:
     current = None
     with base.failing_open('read the request'):
-        # Nova's RPC server passes these two by keyword.
-        current = _start(kwargs.get('spec_obj'), kwargs.get('instance_uuids'))
+        # Nova's RPC server passes these by keyword.
+        current = _start(
+            kwargs.get('spec_obj'),
+            kwargs.get('instance_uuids'),
+            bool(kwargs.get('return_alternates')),
+        )
     if current is None:
         return original(manager, context, *args, **kwargs)
 
@@ -47,7 +51,9 @@ def _select_destinations(
         search.CURRENT.reset(token)
 
 
-def _start(spec_obj: Any, uuids: list[str] | None) -> search.Search | None:
+def _start(
+    spec_obj: Any, uuids: list[str] | None, can_reschedule: bool
+) -> search.Search | None:
     if spec_obj is None or not uuids or utils.request_is_rebuild(spec_obj):
         return None
     spec = convert.spec_of(spec_obj.flavor)
@@ -57,7 +63,7 @@ def _start(spec_obj: Any, uuids: list[str] | None) -> search.Search | None:
     if not (pinned or spec.needs_driver):
         return None
     # A copy, because each try leaves its choices in the request spec.
-    return search.Search(spec_obj.obj_clone(), uuids, pinned)
+    return search.Search(spec_obj.obj_clone(), uuids, pinned, can_reschedule)
 
 
 def _prepare_retry(current: search.Search, manager: Any, context: Any) -> bool:

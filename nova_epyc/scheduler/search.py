@@ -78,6 +78,17 @@ class Try:
         found = resources.get(resource)
         return int(found['capacity'] - found['used']) if found else 0
 
+    def cpus_in_placement(self, provider: str) -> int | None:
+        """Return the CPUs that were allocated when the try began, if known."""
+        if provider not in self.providers:
+            return None
+        resources = self.providers[provider]['resources']
+        return sum(
+            resources[name]['used']
+            for name in (needs.PCPU, needs.VCPU)
+            if name in resources
+        )
+
 
 @dataclasses.dataclass
 class Search:
@@ -87,6 +98,8 @@ class Search:
     uuids: Sequence[str]
     #: Whether the guests have dedicated CPUs. No others are tried again.
     pinned: bool
+    #: Whether Nova tries an alternate if the host's claim fails.
+    can_reschedule: bool = False
     #: The multiple of ``max_placement_results`` to ask Placement for.
     limit_factor: int = 1
     accept_doubtful_hosts: bool = False

@@ -110,7 +110,7 @@ class CostTest(TestCase):
         self.count_reads()
         # The first call also fills Nova's cache of cells.
         self.select(self.epyc, plain(2))
-        for count, added in (1, 1), (4, 5):
+        for count, added in (1, 0), (4, 5):
             with whole_call.seams(None):
                 reads, requests, _ = self.work(self.stock, plain(2), count)
             self.assertGreater(reads, 0)
@@ -119,7 +119,9 @@ class CostTest(TestCase):
                 self.work(self.epyc, plain(2), count),
             )
 
+        quiet = self.work(self.epyc, plain(2), 1)
         self.build_in_flight('host0', ccx(2))
+        self.assertGreater(self.work(self.epyc, plain(2), 1), quiet)
         for flavor in plain(2), ccx(2):
             few, more, most = (
                 self.work(self.epyc, flavor, count) for count in (2, 4, 6)

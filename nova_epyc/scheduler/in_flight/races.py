@@ -79,10 +79,30 @@ def _allocator_for(
         and fitting.allocator_of(host).host_map.offers_l3
     ):
         return None
+    if _is_quiet_plain_build(current, host):
+        return None
     known: dict[str, HostAllocator] = current.latest.allocators
     if host.uuid not in known:
         known[host.uuid] = HostAllocator(context, client, current, host)
     return known[host.uuid]
+
+
+def _is_quiet_plain_build(current: search.Search, host: Any) -> bool:
+    """Say whether one plain guest goes where nothing was in flight.
+
+    Such a guest pays nothing for fences. It can still meet a request of the
+    same moment, as on stock Nova, and Nova then reschedules it.
+    """
+    if (
+        not current.can_reschedule
+        or len(current.uuids) > 1
+        or current.contended
+        or convert.spec_of(current.spec_obj.flavor).pins_l3
+    ):
+        return False
+    # A guest in flight counts in Placement, but not yet on its host.
+    allocated = current.latest.cpus_in_placement(host.uuid)
+    return bool(allocated == host.vcpus_used)
 
 
 class HostAllocator:
