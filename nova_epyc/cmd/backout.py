@@ -6,7 +6,9 @@ import argparse
 from nova_epyc.cmd import base
 from nova_epyc.cmd import clouds
 from nova_epyc.core import words
+from nova_epyc.toolkit import escaping
 from nova_epyc.toolkit.cloud import backout
+from nova_epyc.toolkit.cloud import names
 
 
 class BackoutCheck(base.Lister):
@@ -16,7 +18,7 @@ class BackoutCheck(base.Lister):
         'It only reads, and prints the command that mends each finding. The '
         'exit status is 1 if there is a finding.'
     )
-    COLUMNS = backout.Finding._fields
+    COLUMNS = (*backout.Finding._fields, 'guest_name')
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         clouds.add_domain_arguments(parser)
@@ -31,9 +33,11 @@ class BackoutCheck(base.Lister):
             else backout.of_cloud(cloud)
         )
 
-        lines = []
+        known, lines = names.ServerNames(cloud), []
         for each in findings:
-            where = ' '.join(filter(None, (each.host, each.guest)))
+            where = ' '.join(
+                filter(None, (each.host, known.title(each.guest)))
+            )
             lines += [
                 f'{each.code}: {where or each.flavor or "cloud"}',
                 f'  {each.message}',
@@ -45,5 +49,10 @@ class BackoutCheck(base.Lister):
             + (f'on {host.name}.' if host else 'in the cloud.')
         )
         lines.append(clouds.what_was_checked(domains))
-        rows = [each._asdict() | {'code': str(each.code)} for each in findings]
-        return base.Report('\n'.join(lines), rows, int(bool(findings)))
+        rows = [
+            each._asdict()
+            | {'code': str(each.code), 'guest_name': known.name(each.guest)}
+            for each in findings
+        ]
+        text = '\n'.join(map(escaping.for_terminal, lines))
+        return base.Report(text, rows, int(bool(findings)))

@@ -23,6 +23,9 @@ from nova_epyc.toolkit import escaping
 T = TypeVar('T')
 Row = Mapping[str, Any]
 
+#: Stands in text for what is not known. A row has None for it.
+UNKNOWN = '?'
+
 _TEXT = 'text'
 
 
@@ -141,7 +144,9 @@ def columns(rows: Sequence[Sequence[object]]) -> str:
                 escaping.for_terminal(str('-' if value is None else value))
                 for value in column
             ],
-            'r' if any(isinstance(value, int) for value in column) else 'l',
+            'r'
+            if any(isinstance(v, int) or v == UNKNOWN for v in column)
+            else 'l',
         )
     return '\n'.join(map(str.rstrip, text.get_string().splitlines()))
 

@@ -13,6 +13,7 @@ import warnings
 from nova_epyc import errors
 from nova_epyc.cmd import arguments
 from nova_epyc.cmd import base
+from nova_epyc.cmd import topologies
 from nova_epyc.core import words
 from nova_epyc.toolkit.cloud import admission
 from nova_epyc.toolkit.cloud import domain_xml
@@ -27,11 +28,13 @@ LOG = logging.getLogger(__name__)
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
+    """Add the options of a command that reads the live cloud."""
     group = parser.add_argument_group('the live cloud')
     for name in 'file', 'dir':
         arguments.add_repeated(
             group, f'--config-{name}', 'as for nova-manage', metavar='PATH'
         )
+    topologies.add_argument(parser)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -117,13 +120,19 @@ def load(
         raise errors.InputError(
             '--snapshot takes the place of --config-file and --config-dir'
         )
-    cloud = read_snapshot(args.snapshot)
+    return read_snapshot(args)
+
+
+def read_snapshot(args: argparse.Namespace) -> inventory.CloudSnapshot:
+    """Read the file of ``--snapshot``, and apply ``--topology`` to it."""
+    given = topologies.read(args)
+    cloud = _read_file(args.snapshot)
     for cell in cloud.unreachable_cells:
         LOG.warning('The snapshot lacks cell %s, which did not answer', cell)
-    return cloud
+    return topologies.apply(cloud, given)
 
 
-def read_snapshot(path: str) -> inventory.CloudSnapshot:
+def _read_file(path: str) -> inventory.CloudSnapshot:
     # It makes millions of objects and no cycles; collecting doubles the time.
     gc.disable()
     try:
@@ -142,6 +151,7 @@ def read_live(
             'reading the live cloud needs Nova: run this where nova-manage '
             'runs, or give --snapshot'
         )
+    given = topologies.read(args)
     # Nova's libraries warn of their own deprecations, by the page.
     with warnings.catch_warnings(record=not command.app.options.debug):
         from nova_epyc.toolkit.cloud.collect import config
@@ -150,7 +160,7 @@ def read_live(
         # Nova's objects must be registered before its other modules load.
         from nova_epyc.toolkit.cloud.collect import collector
 
-        return collector.read(command.progress)
+        return topologies.apply(collector.read(command.progress), given)
 
 
 def read_hosts(

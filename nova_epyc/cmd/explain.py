@@ -11,9 +11,11 @@ from nova_epyc.cmd import base
 from nova_epyc.cmd import clouds
 from nova_epyc.cmd import flavors
 from nova_epyc.core import words
+from nova_epyc.toolkit import escaping
 from nova_epyc.toolkit.cloud import admission
 from nova_epyc.toolkit.cloud import explain
 from nova_epyc.toolkit.cloud import inventory
+from nova_epyc.toolkit.cloud import names
 
 _NEAREST = 3
 
@@ -28,7 +30,7 @@ class Explain(base.Lister):
         parser.add_argument(
             'subject',
             metavar='SERVER|FLAVOR',
-            help=f"a server's id; or {flavors.CLOUD_HELP}",
+            help=f"a server's name or id; or {flavors.CLOUD_HELP}",
         )
         parser.add_argument(
             '--live-migration',
@@ -40,18 +42,19 @@ class Explain(base.Lister):
 
     def report(self, args: argparse.Namespace) -> base.Report:
         cloud = clouds.load(self, args)
-        name, question = _question(cloud, args)
-        clouds.warn_of_unfollowed_checks(cloud, [question.new_guest.flavor])
+        subject = _subject(cloud, args)
+        name, question, image = _question(cloud, subject, args)
+        flavor = question.new_guest.flavor
+        clouds.warn_of_unfollowed_checks(cloud, [flavor], [image])
         answers = question.answers(self.progress(cloud.hosts))
         fits = _fits(answers)
 
         # The summary comes last, where a long list leaves it on the screen.
         lines = [base.columns([a[:3] for a in answers]), ''] * bool(answers)
-        lines += _summary(name, answers)
+        lines += map(escaping.for_terminal, _summary(name, answers))
         if args.live_migration and not fits:
-            cold = explain.ServerQuestion(
-                cloud, *cloud.server(args.subject)[0]
-            )
+            assert isinstance(subject, str)
+            cold = explain.ServerQuestion(cloud, *cloud.server(subject)[0])
             hosts = words.count(_fits(cold.answers(cloud.hosts)), 'host')
             lines.append(f'A cold migration fits on {hosts}.')
         rows = [
@@ -62,40 +65,52 @@ class Explain(base.Lister):
         return base.Report('\n'.join(lines), rows, int(not fits))
 
 
-def _question(
+def _subject(
     cloud: inventory.CloudSnapshot, args: argparse.Namespace
-) -> tuple[str, explain.Question]:
-    """Return the name of the subject for the summary, and the question."""
+) -> str | inventory.Flavor:
+    """Return the id of the server, or the flavor, that is to be explained."""
+    text = args.subject
+    is_id = any(
+        guest.id == text.strip().lower() for _, guest in cloud.guests()
+    )
+    if is_id or args.live_migration:
+        return names.server_id(cloud, text)
+    # Flavors come first, or a tenant could hide one by naming a server.
     try:
-        source, guest = cloud.server(args.subject)[0]
-    except errors.InputError:
-        if args.live_migration:
-            raise
-        flavor = _flavor(cloud, args.subject)
-        new_guest = admission.NewGuest(
-            flavor, flavor.request(flavors.image(args))
-        )
-        return flavor.name, explain.Question(new_guest)
+        return flavors.find(text, cloud)
+    except errors.InputError as no_flavor:
+        try:
+            if not os.path.isfile(text):
+                return names.server_id(cloud, text)
+        except names.NotFoundError as no_server:
+            if '=' not in text:
+                raise errors.InputError(
+                    f'{no_flavor}, and {no_server}'
+                ) from None
+        raise
+
+
+def _question(
+    cloud: inventory.CloudSnapshot,
+    subject: str | inventory.Flavor,
+    args: argparse.Namespace,
+) -> tuple[str, explain.Question, inventory.Image]:
+    """Return a subject's name for the summary, the question and the image."""
+    if isinstance(subject, inventory.Flavor):
+        image = flavors.image(args)
+        new_guest = admission.NewGuest(subject, subject.request(image))
+        return subject.name, explain.Question(new_guest), image
     if args.image_property:
         raise errors.InputError(
             '--image-property is for a flavor; a server has its own image'
         )
-    name = f'{guest.id} ({guest.flavor.name}, {guest.state})'
+    source, guest = cloud.server(subject)[0]
+    name = f'{names.server_label(guest)} ({guest.flavor.name}, {guest.state})'
     if args.live_migration:
         live = explain.LiveQuestion(cloud, source, guest)
-        return f'A live migration of {name}', live
-    return f'Server {name}', explain.ServerQuestion(cloud, source, guest)
-
-
-def _flavor(cloud: inventory.CloudSnapshot, text: str) -> inventory.Flavor:
-    try:
-        return flavors.find(text, cloud)
-    except errors.InputError as error:
-        if '=' in text or os.path.isfile(text):
-            raise
-        raise errors.InputError(
-            f'{error}, and no server with that id'
-        ) from None
+        return f'A live migration of {name}', live, guest.image
+    cold = explain.ServerQuestion(cloud, source, guest)
+    return f'Server {name}', cold, guest.image
 
 
 def _fits(answers: Sequence[explain.Answer]) -> int:

@@ -6,13 +6,18 @@ from collections.abc import Sequence
 
 from nova_epyc.cmd import base
 from nova_epyc.cmd import clouds
+from nova_epyc.cmd import topologies
 from nova_epyc.core import words
+from nova_epyc.toolkit import escaping
 from nova_epyc.toolkit import picture
 from nova_epyc.toolkit.cloud import alignment
 from nova_epyc.toolkit.cloud import capacity
 from nova_epyc.toolkit.cloud import inventory
+from nova_epyc.toolkit.cloud import names
 
 _NO_MAP = 'publishes no L3 domains'
+#: The columns that need a host's L3 domains.
+_CACHE_COLUMNS = ('misaligned', 'free_ccds', 'free_ccxs', 'stranded')
 
 
 class HostShow(base.Lister):
@@ -44,17 +49,20 @@ class HostShow(base.Lister):
         clouds.add_arguments(parser)
 
     def report(self, args: argparse.Namespace) -> base.Report:
-        hosts = clouds.hosts(clouds.load(self, args), args.hosts)
+        cloud = clouds.load(self, args)
+        hosts = clouds.hosts(cloud, args.hosts)
         rows = [_row(host) for host in self.progress(hosts)]
         if args.strips or not args.hosts:
-            return base.Report(_strips(rows), rows)
-        return base.Report('\n\n'.join(map(_map, hosts, rows)), rows)
+            text = _strips(rows)
+        else:
+            text = '\n\n'.join(map(_map, hosts, rows))
+        return base.Report(text + topologies.footnote(cloud, hosts), rows)
 
 
 def _row(host: inventory.ComputeNode) -> base.Row:
-    usage, layout = capacity.of_host(host, {}), host.host_map.host
+    usage, layout = capacity.of_host(host, {}), host.layout
     strip = None
-    if layout and layout.l3_domains:
+    if layout:
         owners = [guest.assignment.owned for guest in host.guests]
         ledger = host.ledger
         strip = picture.strip(layout, owners, ledger.dedicated, ledger.free)
@@ -67,7 +75,7 @@ def _row(host: inventory.ComputeNode) -> base.Row:
         'stranded': usage.stranded,
         'strip': strip,
         'unavailable': host.unavailable,
-    }
+    } | dict.fromkeys(_CACHE_COLUMNS if host.caches_unknown else ())
 
 
 def _strips(rows: Sequence[base.Row]) -> str:
@@ -76,6 +84,7 @@ def _strips(rows: Sequence[base.Row]) -> str:
         list(
             {
                 **row,
+                **{k: base.UNKNOWN for k in _CACHE_COLUMNS if row[k] is None},
                 'strip': row['strip'] or _NO_MAP,
                 'unavailable': row['unavailable'] or '',
             }.values()
@@ -86,14 +95,15 @@ def _strips(rows: Sequence[base.Row]) -> str:
 
 
 def _map(host: inventory.ComputeNode, row: base.Row) -> str:
-    layout = host.host_map.host
-    if not (layout and layout.l3_domains):
+    layout, name = host.layout, escaping.for_terminal(host.name)
+    if not layout:
         guests = words.count(row['guests'], 'guest')
-        return f'{host.name} {_NO_MAP}. It has {guests}.'
+        return f'{name} {_NO_MAP}. It has {guests}.'
     misaligned = alignment.misaligned(host)
     occupants = [
         picture.Occupant(
-            f'{guest.id} {guest.flavor.name}'
+            f'{names.server_title(guest)} '
+            + escaping.for_terminal(guest.flavor.name)
             + ' (misaligned)' * (guest in misaligned)
             + f' (move {guest.move})' * bool(guest.move),
             guest.assignment.pinned,
@@ -103,7 +113,7 @@ def _map(host: inventory.ComputeNode, row: base.Row) -> str:
         if guest.assignment.owned
     ]
     lines = [
-        f'{host.name}: {picture.summary(layout)}',
+        f'{name}: {picture.summary(layout)}',
         picture.occupancy(layout, occupants, host.ledger.dedicated),
         f'Free: {words.count(row["free_ccds"], "CCD")}, '
         f'{words.count(row["free_ccxs"], "CCX")}. '
@@ -111,6 +121,8 @@ def _map(host: inventory.ComputeNode, row: base.Row) -> str:
     ]
     if floating := sum(guest.floating for guest in host.guests):
         lines.append(f'On shared CPUs: {words.count(floating, "vCPU")}.')
+    if host.map_text is None:
+        lines.append('It runs the stock driver; --topology gave its caches.')
     if host.unavailable:
         lines.append(f'It takes no guests: {host.unavailable}.')
     return '\n'.join(lines)

@@ -11,8 +11,10 @@ from nova_epyc.cmd import clouds
 from nova_epyc.cmd import flavors
 from nova_epyc.cmd import fleets
 from nova_epyc.cmd import results_table
+from nova_epyc.cmd import topologies
 from nova_epyc.core.flavor import vocabulary
 from nova_epyc.toolkit.cloud import inventory
+from nova_epyc.toolkit.cloud import stock_hosts
 from nova_epyc.toolkit.readers import sources
 from nova_epyc.toolkit.simulation import fleet
 from nova_epyc.toolkit.simulation import guest_defaults
@@ -45,6 +47,7 @@ class Simulate(base.Lister):
             metavar='FILE',
             help='a file from `nova-epyc snapshot`; its guests stay',
         )
+        topologies.add_argument(group)
         group.add_argument(
             '--empty',
             action='store_true',
@@ -125,9 +128,10 @@ class Simulate(base.Lister):
         if args.snapshot is not None:
             names = fleets.option_names()
             _forbid(args, names, 'is for --fleet, not --snapshot')
-            cloud = clouds.read_snapshot(args.snapshot)
-        elif args.empty:
-            raise errors.InputError('--empty is for --snapshot')
+            cloud = clouds.read_snapshot(args)
+        elif args.empty or args.topology:
+            option = '--empty' if args.empty else '--topology'
+            raise errors.InputError(f'{option} is for --snapshot')
 
         assumed = guest_defaults.GuestDefaults(
             _properties(args), args.mib_per_vcpu
@@ -263,9 +267,12 @@ def _hosts(
 ) -> list[inventory.ComputeNode]:
     built = fleet.of_groups((group.size, group.empty) for group in groups)
     every = cloud.hosts if cloud else built
-    hosts = list(filter(fleet.usable, every))
+    hosts = list(filter(fleet.usable, map(stock_hosts.as_adopted, every)))
     if not hosts:
-        raise errors.InputError('no host is up and runs epyc.EpycDriver')
+        raise errors.InputError(
+            'no host is up and has known L3 domains; for hosts on the stock '
+            'driver give --topology, as `nova-epyc assess` explains'
+        )
     if len(hosts) < len(every):
         LOG.warning(
             'Leaving out %d of %d hosts, which are unavailable or report no '
@@ -273,6 +280,8 @@ def _hosts(
             len(every) - len(hosts),
             len(every),
         )
+        if cloud and (advice := topologies.advice(cloud)):
+            LOG.warning('%s', '\n'.join(advice))
     if args.empty:
         hosts = list(map(fleet.emptied, hosts))
     if args.pack_unmarked:

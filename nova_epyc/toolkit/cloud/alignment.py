@@ -88,7 +88,7 @@ def of_guest(
         request = guest.request()
     except errors.FlavorError:
         return None
-    return of(host.host_map, request, guest.assignment, guest.shape)
+    return of(host.known_map, request, guest.assignment, guest.shape)
 
 
 def misaligned(host: inventory.ComputeNode) -> list[inventory.Guest]:

@@ -28,6 +28,9 @@ class Usage:
     free: int = 0
     free_ccds: int = 0
     free_ccxs: int = 0
+    #: The hosts that add nothing to the stranded CPUs, CCDs and CCXs,
+    #: as their caches are unknown.
+    unknown_hosts: int = 0
     #: The size of ``cpu_shared_set``, and the vCPUs that float on it.
     shared_cpus: int = 0
     shared_vcpus: int = 0
@@ -50,16 +53,17 @@ class Usage:
 
 def of_host(
     host: inventory.ComputeNode,
-    counters: Mapping[inventory.Flavor, FitCounter],
+    counters: Mapping[admission.NewGuest, FitCounter],
 ) -> Usage:
     usage = Usage(
         guests=len({guest.id for guest in host.guests}),
         fenced=sum(guest.assignment.fenced for guest in host.guests),
+        unknown_hosts=int(host.caches_unknown),
         shared_cpus=sum(node.shared_cpus for node in host.nodes),
         # A node's own count leaves out guests that have no NUMA topology.
         shared_vcpus=sum(guest.floating for guest in host.guests),
     )
-    index = host.ledger.allocator.units_of
+    index = host.known_allocator.units_of
     for node in host.nodes:
         usage.pinned += (node.dedicated & ~node.free).bit_count()
         unused = whole = node.free.bit_count()
@@ -77,8 +81,8 @@ def of_host(
     # Nova counts a fence as pinned, a moment after it records the guest.
     usage.fenced = min(usage.fenced, usage.pinned)
     usage.pinned -= usage.fenced
-    for flavor, counter in counters.items():
-        closed = admission.host_refusal(host, flavor)
+    for (flavor, request), counter in counters.items():
+        closed = admission.host_refusal(host, flavor, request)
         usage.fits[flavor.name] = 0 if closed else counter.count(host.ledger)
     return usage
 
@@ -107,6 +111,7 @@ def total(hosts: Iterable[Usage], projects: Iterable[Usage]) -> Usage:
         cloud.free += host.free
         cloud.free_ccds += host.free_ccds
         cloud.free_ccxs += host.free_ccxs
+        cloud.unknown_hosts += host.unknown_hosts
         cloud.shared_cpus += host.shared_cpus
         cloud.shared_vcpus += host.shared_vcpus
         cloud.free_pages.update(host.free_pages)

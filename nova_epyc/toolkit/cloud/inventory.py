@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from nova_epyc import errors
 from nova_epyc.core.allocation import state
+from nova_epyc.core.allocation.allocator import Allocator
 from nova_epyc.core.allocation.allocator import Allocators
 from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.core.flavor import nova_keys
@@ -337,12 +338,34 @@ class ComputeNode:
         return self.ledger.host_map
 
     @property
+    def known_allocator(self) -> Allocator:
+        """Return the allocator of the published map, or of the given one.
+
+        Use it to describe the host, and ``ledger`` to ask what Nova would do.
+        """
+        return self.allocators.of(self.map_text or self.given_map)
+
+    @property
+    def known_map(self) -> hostmap.HostMap:
+        """Return the published host map, or else the given one."""
+        return self.known_allocator.host_map
+
+    @property
     def layout(self) -> model.Host | None:
         """Return the published or given topology, if it has L3 domains."""
-        host = self.allocators.of(
-            self.map_text or self.given_map
-        ).host_map.host
+        host = self.known_map.host
         return host if host and host.l3_domains else None
+
+    @functools.cached_property
+    def cores(self) -> tuple[cpuset.Mask, ...]:
+        """Return the cores that Nova records, with the CPUs for guests."""
+        listed = map(cpuset.parse, self.processor.cores.split())
+        return tuple(filter(None, listed))
+
+    @property
+    def caches_unknown(self) -> bool:
+        """Tell whether the host has dedicated CPUs in unknown L3 domains."""
+        return not self.layout and any(node.dedicated for node in self.nodes)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -51,9 +51,9 @@ def project_id(cloud: inventory.CloudSnapshot, text: str) -> str:
         return uuid
     if not known:
         raise NotFoundError(
-            f'no server has a project with the id {text!r}, and project names '
-            f"need an administrator's credentials: give --os-cloud, or set "
-            f'the OS_* variables'
+            f'the cloud has no server of a project with the id {text!r}, and '
+            f"project names need an administrator's credentials: give "
+            f'--os-cloud, or set the OS_* variables'
         )
     raise NotFoundError(f'there is no project with the id or name {text!r}')
 
@@ -78,6 +78,23 @@ def server_title(guest: inventory.Guest) -> str:
     """Return a server's name with its id, since names need not be unique."""
     title = f'{guest.name} ({guest.id})' if guest.name else guest.id
     return escaping.for_terminal(title)
+
+
+class ServerNames:
+    """Looks up the names of a cloud's servers by id, for reports."""
+
+    def __init__(self, cloud: inventory.CloudSnapshot) -> None:
+        self._guests = {guest.id: guest for _, guest in cloud.guests()}
+
+    def name(self, uuid: str | None) -> str | None:
+        """Return a server's name as it is stored, or None if not known."""
+        guest = self._guests.get(uuid or '')
+        return (guest.name or None) if guest else None
+
+    def title(self, uuid: str | None) -> str | None:
+        """Return ``server_title``, or the id of a server that Nova lacks."""
+        guest = self._guests.get(uuid or '')
+        return server_title(guest) if guest else uuid
 
 
 def project_label(cloud: inventory.CloudSnapshot, project: str) -> str:

@@ -45,10 +45,12 @@ def render(
         floating.labels(host).set(usage.shared_vcpus)
         if usage.overcommit is not None:
             ratio.labels(host).set(usage.overcommit)
-        for state in ('pinned', 'fenced', 'stranded', 'free'):
+        for state in ('pinned', 'fenced', 'free'):
             cpus.labels(host, state).set(getattr(usage, state))
-        free.labels(host, 'ccd').set(usage.free_ccds)
-        free.labels(host, 'ccx').set(usage.free_ccxs)
+        if not usage.unknown_hosts:
+            cpus.labels(host, 'stranded').set(usage.stranded)
+            free.labels(host, 'ccd').set(usage.free_ccds)
+            free.labels(host, 'ccx').set(usage.free_ccxs)
         for size_kib, count in usage.free_pages.items():
             pages.labels(host, size_kib * 1024).set(count)
         for flavor, count in usage.fits.items():
@@ -63,6 +65,8 @@ def render(
         'host_auto_guests', 'Guests with hw:l3_pinning=auto.', 'host', 'state'
     )
     for name, compute in cloud.by_name.items():
+        if compute.caches_unknown:
+            continue
         count = sum(g.flavor.spec.level is Level.AUTO for g in compute.guests)
         misaligned = len(alignment.misaligned(compute))
         auto.labels(name, 'aligned').set(count - misaligned)

@@ -25,6 +25,12 @@ class Footprint(NamedTuple):
     alignment: Alignment | None = None
 
     @property
+    def unknown(self) -> bool:
+        """Tell whether the guest has CPUs in L3 domains that are not known."""
+        owned = self.guest.assignment.owned
+        return bool(owned and self.host and not self.host.layout)
+
+    @property
     def misaligned(self) -> bool:
         return bool(self.alignment and self.alignment.misaligned)
 
@@ -36,7 +42,7 @@ class Footprint(NamedTuple):
 
 
 def of_host(host: inventory.ComputeNode) -> Iterator[Footprint]:
-    layout, dedicated = host.host_map.host, host.ledger.dedicated
+    layout, dedicated = host.layout, host.ledger.dedicated
     owners = [(guest.id, guest.assignment.owned) for guest in host.guests]
     for guest in host.guests:
         owned = guest.assignment.owned

@@ -75,9 +75,8 @@ def kinds(
     alike = collections.defaultdict(list)
     for host in map(emptied, hosts):
         traits = host.provider_tree.own_traits
-        alike[host.map_text, host.nodes, traits, host.barred_flavors].append(
-            host
-        )
+        aggregates = host.barred_flavors, host.isolating_traits
+        alike[host.map_text, host.nodes, traits, aggregates].append(host)
     return [(each[0], len(each)) for each in alike.values()]
 
 
@@ -183,7 +182,7 @@ class SimulatedHost:
             new_guest.request.needs,
         )
         return (
-            admission.host_refusal(self.origin, new_guest.flavor)
+            admission.host_refusal(self.origin, *new_guest)
             or provider_tree.trait_refusal(wanted)
             or provider_tree.shortage(wanted)
         )

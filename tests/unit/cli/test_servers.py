@@ -114,7 +114,7 @@ class ServerTest(test_cloud.TestCase):
                 ],
                 'whole': [8, 0, '16-19,48-51', 1, 1, []],
                 'fencer': [6, 2, '20-22,52-54', 1, 1, []],
-                'stock-0': [2, 0, '4-5', None, None, []],
+                'stock-0': [2, 0, '4-5', None, None, None],
                 'stock-1': [0, 0, '', 0, 0, []],
             },
             {
@@ -154,7 +154,7 @@ class ServerTest(test_cloud.TestCase):
     def test_host_show(self):
         rows = self.rows('host', 'show', self.cloud)
         self.assertEqual(
-            [('-=::##..', 1, 8, 1), (None, 0, 0, 0)],
+            [('-=::##..', 1, 8, 1), (None, None, None, None)],
             [
                 (r['strip'], r['misaligned'], r['stranded'], r['free_ccds'])
                 for r in rows
@@ -291,7 +291,7 @@ class TicketTest(test_cloud.TestCase):
         self.assert_fails(
             'own image', 'explain', 's', cloud, '--image-property=a=b'
         )
-        self.assert_fails('no server with that id', 'explain', 'x', cloud)
+        self.assert_fails("no server with the id 'x'", 'explain', 'x', cloud)
 
     def test_a_live_migration_asks_more_than_a_cold_one(self):
         source = host('a', shell.flavor(16), part='1x7513')

@@ -26,7 +26,11 @@ _KEPT_SPECS = re.compile(
 )
 
 #: CPU features, each with the first EPYC model that has it, newest first.
-_FIRST_MODEL_WITH = {'avx512f': 'EPYC-Genoa', 'vaes': 'EPYC-Milan'}
+_FIRST_MODEL_WITH = {
+    'avx512f': 'EPYC-Genoa',
+    'vaes': 'EPYC-Milan',
+    'clwb': 'EPYC-Rome',
+}
 
 Fields = Mapping[str, Any]
 
