@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Times the command line, on one host and on a snapshot of 1,000."""
 
+from collections.abc import Callable
 import dataclasses
 import os
 import pathlib
@@ -11,8 +12,10 @@ import tempfile
 
 from benchmarks import report
 from nova_epyc.core.allocation import state
+from nova_epyc.core.flavor import traits
 from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.core.ledger import Ledger
+from nova_epyc.core.stock.placement import ProviderTree
 from nova_epyc.core.topology import hostmap
 from nova_epyc.toolkit.advice import reservation
 from nova_epyc.toolkit.cloud import admission
@@ -20,6 +23,7 @@ from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud import snapshot
 from nova_epyc.toolkit.readers import parts
 from nova_epyc.toolkit.simulation import fleet
+from nova_epyc.toolkit.simulation import stock_fit
 
 HOSTS = 1000
 KINDS = (('2x7742', '1'), ('2x7763', '4'), ('2x9654', '1'), ('2x9754', '2'))
@@ -43,14 +47,16 @@ _CLOUD = (
     'audit --project p7',
 )
 
+#: Returns what a guest gets on a host, or else anything but an assignment.
+_Fit = Callable[[fleet.SimulatedHost, admission.NewGuest], object]
 
-def _new_guest(vcpus: int, level: str) -> admission.NewGuest:
-    specs = {
-        'hw:cpu_policy': 'dedicated',
-        'hw:l3_pinning': level,
-        'hw:mem_page_size': '1GB',
-    }
-    flavor = inventory.Flavor(f'{level}.{vcpus}', vcpus, vcpus * 1024, specs)
+
+def _new_guest(vcpus: int, level: str | None) -> admission.NewGuest:
+    specs = {'hw:cpu_policy': 'dedicated', 'hw:mem_page_size': '1GB'}
+    if level:
+        specs['hw:l3_pinning'] = level
+    name = f'{level or "plain"}.{vcpus}'
+    flavor = inventory.Flavor(name, vcpus, vcpus * 1024, specs)
     return admission.NewGuest(flavor, flavor.request())
 
 
@@ -64,14 +70,16 @@ def _empty(part: str, nps: str) -> inventory.ComputeNode:
 def _used(
     host: inventory.ComputeNode,
     new_guests: list[admission.NewGuest],
+    fit: _Fit,
     chance: random.Random,
 ) -> inventory.ComputeNode:
     """Return a host after guests have come, and three in ten have gone."""
-    ledger, arrived, guests = host.ledger, [], []
+    filling, arrived, guests = fleet.SimulatedHost(host), [], []
     for new_guest in chance.choices(new_guests, k=chance.randint(20, 120)):
-        if isinstance(got := ledger.fit(new_guest.request), Assignment):
-            ledger = ledger.take(got)
+        if isinstance(got := fit(filling, new_guest), Assignment):
+            filling.ledger = filling.ledger.take(got)
             arrived.append((new_guest, got))
+    ledger = filling.ledger
     for number, (new_guest, got) in enumerate(arrived):
         if chance.random() < 0.3:
             ledger = ledger.release(got)
@@ -88,12 +96,15 @@ def _used(
     )
 
 
-def cloud() -> inventory.CloudSnapshot:
+def cloud(
+    levels: tuple[str | None, ...] = ('core', 'ccx', 'auto'),
+    fit: _Fit = lambda host, new_guest: host.ledger.fit(new_guest.request),
+) -> inventory.CloudSnapshot:
     chance = random.Random(1)
     new_guests = [
         _new_guest(vcpus, level)
         for vcpus in (2, 4, 8, 16, 24)
-        for level in ('core', 'ccx', 'auto')
+        for level in levels
     ]
     kinds = [_empty(*kind) for kind in KINDS]
     empty = (
@@ -101,9 +112,29 @@ def cloud() -> inventory.CloudSnapshot:
         for n in range(HOSTS)
     )
     return inventory.CloudSnapshot(
-        [_used(host, new_guests, chance) for host in empty],
+        [_used(host, new_guests, fit, chance) for host in empty],
         [new_guest.flavor for new_guest in new_guests],
     )
+
+
+def stock_cloud() -> inventory.CloudSnapshot:
+    """Return the same hosts on the stock driver, with plain pinned guests."""
+    filled = cloud((None,), stock_fit.StockFit().fit)
+    hosts = [
+        dataclasses.replace(
+            host,
+            name=f'{KINDS[n % len(KINDS)][0]}-{n}',
+            map_text=None,
+            provider_tree=ProviderTree(
+                tuple(
+                    each._replace(traits=each.traits - traits.ALL)
+                    for each in host.provider_tree.providers
+                )
+            ),
+        )
+        for n, host in enumerate(filled.hosts)
+    ]
+    return dataclasses.replace(filled, hosts=hosts)
 
 
 def measure(argv: list[str]) -> tuple[float, int]:
@@ -141,4 +172,10 @@ def run() -> list[report.Table]:
             words = command.replace('SERVER', server).split()
             argv = [*words, f'--snapshot={path}']
             add(command, argv, f'{HOSTS:,} hosts, {guests:,} guests', 10)
+        large = stock_cloud()
+        guests = sum(len(host.guests) for host in large.hosts)
+        path.write_text(snapshot.dumps(large))
+        given = [f'--topology={part}-*={part}:nps{n}' for part, n in KINDS]
+        argv = ['assess', f'--snapshot={path}', *given]
+        add('assess', argv, f'{HOSTS:,} stock hosts, {guests:,} guests', 30)
     return [table]

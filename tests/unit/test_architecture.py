@@ -31,6 +31,7 @@ LAYERS = (
     ('toolkit.moving',),
     ('toolkit.advice',),
     ('toolkit.simulation',),
+    ('toolkit.assessment',),
     ('testing',),
     ('cmd',),
 )
