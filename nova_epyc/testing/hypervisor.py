@@ -36,6 +36,12 @@ def _error(message: str) -> Exception:
     return error
 
 
+def _device_name(device: Any) -> list[str]:
+    """Return what tells a disk, NIC or passthrough device from the others."""
+    path = {'disk': 'target/@dev', 'interface': 'mac/@address'}
+    return list(device.xpath(path.get(device.tag, 'source/address/@*')))
+
+
 class Domain(fakelibvirt.Domain):
     """A fake domain that keeps all its XML, which Nova's fake does not."""
 
@@ -102,7 +108,41 @@ class Domain(fakelibvirt.Domain):
     def pinIOThread(
         self, thread: int, cpumap: tuple[bool, ...], flags: int
     ) -> None:
-        self._pin('iothreadpin', cpumap, flags, iothread=str(thread))
+        live = flags & fakelibvirt.VIR_DOMAIN_AFFECT_LIVE
+        self._pin('iothreadpin', cpumap, live, iothread=str(thread))
+        if flags & fakelibvirt.VIR_DOMAIN_AFFECT_CONFIG:
+            path = f'cputune/iothreadpin[@iothread="{thread}"]'
+            [pin] = etree.XML(self.xml).findall(path)
+            [old] = (root := etree.XML(self.stored)).findall(path)
+            old.set('cpuset', pin.attrib['cpuset'])
+            self.stored = etree.tostring(root, encoding='unicode')
+
+    def attachDeviceFlags(self, xml: str, flags: int) -> None:
+        super().attachDeviceFlags(xml, flags)
+        with self._changing_devices(flags) as found:
+            for devices in found:
+                devices.append(etree.XML(xml))
+
+    def detachDeviceFlags(self, xml: str, flags: int) -> None:
+        super().detachDeviceFlags(xml, flags)
+        gone = _device_name(etree.XML(xml))
+        with self._changing_devices(flags) as found:
+            for devices in found:
+                devices[:] = [d for d in devices if _device_name(d) != gone]
+
+    @contextlib.contextmanager
+    def _changing_devices(self, flags: int) -> Iterator[list[Any]]:
+        """Yield the ``<devices>`` of each XML that some flags choose."""
+        roots = {}
+        if flags & fakelibvirt.VIR_DOMAIN_AFFECT_CONFIG:
+            roots['stored'] = etree.XML(self.stored)
+        if flags != fakelibvirt.VIR_DOMAIN_AFFECT_CONFIG:
+            roots['live'] = etree.XML(self.xml)
+        yield [root.find('devices') for root in roots.values()]
+        for name, root in roots.items():
+            if fault := libvirt_rules.define_fault(root):
+                raise _error(fault)
+            setattr(self, name, etree.tostring(root, encoding='unicode'))
 
     def setMetadata(
         self, kind: int, metadata: str, key: str, uri: str, flags: int = 0

@@ -36,6 +36,24 @@ def define_fault(domain: Any) -> str | None:
         'features/ioapic[@driver="qemu"]'
     ):
         return "interrupt remapping needs QEMU's own I/O APIC"
+    return _device_fault(domain)
+
+
+def _device_fault(domain: Any) -> str | None:
+    if domain.xpath('*/*/driver[@iothread]') and not domain.xpath('iothreads'):
+        return 'a device names an I/O thread that is not defined'
+    if domain.xpath('*/disk[driver/@iothread]/target[@bus!="virtio"]'):
+        return 'I/O threads are not available for this bus'
+    if domain.xpath('*/controller[@model="pcie-expander-bus"]') and not (
+        domain.xpath('os/type[contains(@machine, "q35")]')
+    ):
+        return 'a pcie-expander-bus needs a q35 machine'
+    addresses = [
+        tuple(each.items())
+        for each in domain.iterfind('devices/*/address[@type="pci"]')
+    ]
+    if len(addresses) != len(set(addresses)):
+        return 'attempted double use of a PCI address'
     return None
 
 

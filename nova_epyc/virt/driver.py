@@ -22,9 +22,11 @@ from nova_epyc.core.topology import hostmap
 from nova_epyc.seams import base
 from nova_epyc.seams import convert
 from nova_epyc.seams import encryption
+from nova_epyc.virt import devices
 from nova_epyc.virt import fences
 from nova_epyc.virt import guest_config
 from nova_epyc.virt import holdings
+from nova_epyc.virt import io_thread_moves
 from nova_epyc.virt import patches
 from nova_epyc.virt import power
 from nova_epyc.virt import starts
@@ -54,6 +56,8 @@ class EpycDriver(driver.LibvirtDriver):
         #: None on a host whose layout is unknown.
         self.epyc_balancer: balancer.Balancer | None = None
         self.epyc_gaps = fences.Gaps()
+        #: The seam for attached devices knows our hosts by this.
+        self._host.epyc_device_tuner = devices.DeviceTuner(self)
 
     @property
     def epyc_host_map(self) -> hostmap.HostMap:
@@ -127,9 +131,12 @@ class EpycDriver(driver.LibvirtDriver):
         # Every start comes here, also one from XML that Nova had put aside.
         create = super()._create_guest
         if not self.epyc_balancer:
-            return create(context, xml, instance, *args, **kwargs)
-        with self.epyc_balancer.starting(instance, xml) as pinned:
-            return create(context, pinned, instance, *args, **kwargs)
+            guest = create(context, xml, instance, *args, **kwargs)
+        else:
+            with self.epyc_balancer.starting(instance, xml) as pinned:
+                guest = create(context, pinned, instance, *args, **kwargs)
+        # A resume attaches the guest's devices again.
+        return devices.tuned_guest(guest, self._host, instance)
 
     def _live_migration_operation(
         self,
@@ -142,6 +149,8 @@ class EpycDriver(driver.LibvirtDriver):
         *args: Any,
         **kwargs: Any,
     ) -> None:
+        if convert.spec_of(instance.flavor).io_thread:
+            guest = io_thread_moves.DepartingGuest(guest)
         super()._live_migration_operation(
             context,
             instance,
@@ -156,6 +165,12 @@ class EpycDriver(driver.LibvirtDriver):
     def post_live_migration_at_destination(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
+        with base.failing_open('move the I/O thread to the fence'):
+            host = self.epyc_host_map.host
+            if host and convert.spec_of(instance.flavor).io_thread:
+                io_thread_moves.pin_on_arrival(
+                    self, host, *holdings.of_arrival(instance)
+                )
         if self.epyc_balancer:
             self.epyc_balancer.take_over(
                 lambda: [holdings.of_arrival(instance)]
@@ -286,16 +301,16 @@ class EpycDriver(driver.LibvirtDriver):
                 raise errors.GuestError('needs hw:sev; this host has no SEV')
             if request.spec.uses_driver and guest.cpu:
                 arch = self._check_emulation_arch(image_meta)
-                self._tune(guest, instance, request, x86=arch in _X86)
+                guest = self._tuned(guest, instance, request, x86=arch in _X86)
         except errors.GuestError as error:
             raise exception.Invalid(f'The guest {error}') from None
         except errors.FlavorError as error:
             raise exception.Invalid(str(error)) from None
         return guest
 
-    def _tune(
+    def _tuned(
         self, guest: Any, instance: Any, request: Request, *, x86: bool
-    ) -> None:
+    ) -> Any:
         stock = guest_config.read(guest, x86=x86)
         shown = view.tuned(
             stock,
@@ -310,3 +325,4 @@ class EpycDriver(driver.LibvirtDriver):
         instance.vcpu_model = self._cpu_config_to_vcpu_model(
             guest.cpu, instance.vcpu_model
         )
+        return self._host.epyc_device_tuner.tune_domain(guest, instance, shown)

@@ -1,22 +1,23 @@
 # SPDX-License-Identifier: Apache-2.0
 """The libvirt elements that Nova's config classes lack."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 from lxml import etree
 from nova.virt.libvirt import config
 
 
-class _Extension:
+class Extension:
     @classmethod
     def extending(cls, original: Any, **values: object) -> Self:
-        """Copy one of Nova's config objects into this class, with values."""
-        extended = cls()
+        """Copy one of Nova's objects into this class, with more values."""
+        extended = cls.__new__(cls)
         vars(extended).update(vars(original), **values)
         return extended
 
 
-class CpuWithDies(_Extension, config.LibvirtConfigGuestCPU):
+class CpuWithDies(Extension, config.LibvirtConfigGuestCPU):
     """A ``<cpu>`` with dies, whose ``cores`` are those of one die."""
 
     dies = 1
@@ -32,7 +33,7 @@ class CpuWithDies(_Extension, config.LibvirtConfigGuestCPU):
         return cpu
 
 
-class NumaCell(_Extension, config.LibvirtConfigGuestCPUNUMACell):
+class NumaCell(Extension, config.LibvirtConfigGuestCPUNUMACell):
     """A NUMA ``<cell>`` with distances."""
 
     #: The distance from this cell to each cell, in order.
@@ -95,7 +96,7 @@ class KvmFeatures(config.LibvirtConfigGuestFeature):
         return kvm
 
 
-class StaticBalloon(_Extension, config.LibvirtConfigMemoryBalloon):
+class StaticBalloon(Extension, config.LibvirtConfigMemoryBalloon):
     """A balloon that reports statistics and gives no free page back."""
 
     def format_dom(self) -> Any:
@@ -103,3 +104,23 @@ class StaticBalloon(_Extension, config.LibvirtConfigMemoryBalloon):
         balloon.attrib.pop('freePageReporting', None)
         balloon.attrib.pop('autodeflate', None)
         return balloon
+
+
+class EditedDomain(Extension, config.LibvirtConfigGuest):
+    """A ``<domain>`` that a function changes once Nova has written it."""
+
+    edit: Callable[[Any], Any]
+
+    def format_dom(self) -> Any:
+        return self.edit(super().format_dom())
+
+
+class Written(config.LibvirtConfigObject):
+    """A config object for an element that is already written."""
+
+    def __init__(self, element: Any) -> None:
+        super().__init__(root_name=element.tag)
+        self.element = element
+
+    def format_dom(self) -> Any:
+        return self.element

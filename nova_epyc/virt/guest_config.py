@@ -57,6 +57,14 @@ def write(guest: Any, stock: GuestView, shown: GuestView) -> None:
     if shown.paravirtual_waits:
         guest.add_feature(elements.PvSpinlock())
         guest.add_feature(elements.KvmFeatures('poll-control'))
+    if shown.dedicated_hint:
+        # Poll control lets the guest stop the host from polling as well.
+        kvm = elements.KvmFeatures('hint-dedicated', 'poll-control')
+        guest.add_feature(kvm)
+    if shown.pit_discards:
+        for timer in guest.clock.timers:
+            if timer.name == 'pit':
+                timer.tickpolicy = 'discard'
     if shown.reshaped:
         guest.cpu = elements.CpuWithDies.extending(
             guest.cpu, **shown.shape._asdict()

@@ -2,6 +2,7 @@
 """Lists what nova-compute checks and wraps when it loads the driver."""
 
 from nova_epyc.seams import base
+from nova_epyc.virt import devices
 from nova_epyc.virt import lost_claims
 from nova_epyc.virt import pinning
 
@@ -36,6 +37,7 @@ _CALLED = {
     f'{_DRIVER}._check_emulation_arch': 'self image_meta',
     f'{_DRIVER}._cpu_config_to_vcpu_model': 'self cpu_config vcpu_model',
     f'{_POWER}._power_down': 'self cpus',
+    f'{_POWER}.power_up': 'self cpus',
     'nova.virt.libvirt.host:Host.list_instance_domains': 'self only_running',
 }
 
@@ -47,4 +49,4 @@ _DRIVER_SEAM = base.Seam(
     ),
 )
 
-SEAMS = (pinning.SEAM, lost_claims.SEAM, _DRIVER_SEAM)
+SEAMS = (pinning.SEAM, lost_claims.SEAM, devices.SEAM, _DRIVER_SEAM)

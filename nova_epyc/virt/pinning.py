@@ -22,6 +22,7 @@ from nova_epyc.seams import convert
 from nova_epyc.seams import encryption
 from nova_epyc.seams import moving_guests
 from nova_epyc.seams import pci_affinity
+from nova_epyc.virt import io_thread_moves
 from nova_epyc.virt import lost_claims
 
 
@@ -91,6 +92,12 @@ def _fit(
     claim: Any, allocator: Allocator, node: Any, request: Request, limit: Any
 ) -> Assignment | Refusal:
     if claim.migration and claim.migration.is_live_migration:
+        if request.spec.io_thread and (
+            refusal := io_thread_moves.check_source(
+                claim.context, claim.instance
+            )
+        ):
+            return refusal
         request = moving_guests.live_request(
             claim.context, claim.instance, request
         )

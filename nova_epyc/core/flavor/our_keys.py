@@ -30,6 +30,9 @@ class Spec:
     sev: Sev | None = None
     #: Whether the guest gets a home. None lets the host decide.
     affinity: bool | None = None
+    low_latency: bool = False
+    io_thread: bool = False
+    device_nodes: bool = False
 
     @property
     def is_ours(self) -> bool:
@@ -49,6 +52,9 @@ class Spec:
             or self.distances
             or self.static_memory
             or self.cpu_model != 'host'
+            or self.low_latency
+            or self.io_thread
+            or self.device_nodes
         )
 
     @property
@@ -62,6 +68,9 @@ class Spec:
         asked = {
             Feature.THREAD: self.level is Level.THREAD,
             Feature.MAX_NODES: self.max_nodes is not None,
+            Feature.LOW_LATENCY: self.low_latency,
+            Feature.IO_THREAD: self.io_thread,
+            Feature.DEVICE_NODES: self.device_nodes,
         }
         return frozenset(name for name, wanted in asked.items() if wanted)
 
@@ -112,6 +121,15 @@ def read(extra_specs: Mapping[str, str]) -> Spec:
     return _spec(usable(extra_specs))
 
 
+def needing_driver(extra_specs: Mapping[str, str]) -> list[str]:
+    """Return the keys of a flavor that Nova's stock driver would ignore."""
+    return [
+        name
+        for name, value in usable(extra_specs).items()
+        if _spec({name: value}).needs_driver
+    ]
+
+
 def parse(extra_specs: Mapping[str, str]) -> Spec:
     """Read our keys.
 
@@ -143,6 +161,9 @@ def _spec(extra_specs: Mapping[str, str]) -> Spec:
         static_memory=static_memory if level else bool(static_memory),
         sev=vocabulary.SEV.get(extra_specs),
         affinity=vocabulary.L3_AFFINITY.get(extra_specs),
+        low_latency=bool(vocabulary.LOW_LATENCY.get(extra_specs)),
+        io_thread=bool(vocabulary.IO_THREAD.get(extra_specs)),
+        device_nodes=bool(vocabulary.DEVICE_NODES.get(extra_specs)),
     )
 
 
@@ -161,7 +182,29 @@ def _without_effect(extra_specs: Mapping[str, str]) -> dict[str, str]:
         found[vocabulary.L3_AFFINITY.name] = (
             'contradicts hw:cpu_policy=dedicated, under which no vCPU floats'
         )
+    # These ask the flavor alone, so that no image can make a boot fail.
+    if not dedicated and vocabulary.LOW_LATENCY.get(extra_specs):
+        found[vocabulary.LOW_LATENCY.name] = (
+            'needs hw:cpu_policy=dedicated in the flavor, so that no vCPU '
+            'floats'
+        )
+    if level is None and vocabulary.IO_THREAD.get(extra_specs):
+        found[vocabulary.IO_THREAD.name] = 'needs hw:l3_pinning'
+    if vocabulary.DEVICE_NODES.get(extra_specs) and not (
+        level or _has_cells(extra_specs)
+    ):
+        found[vocabulary.DEVICE_NODES.name] = (
+            'needs a flavor with a NUMA topology: set hw:numa_nodes, '
+            'hw:mem_page_size or hw:cpu_policy=dedicated'
+        )
     return {name: why for name, why in found.items() if name in extra_specs}
+
+
+def _has_cells(extra_specs: Mapping[str, str]) -> bool:
+    """Tell whether Nova gives a flavor NUMA cells, whatever the image."""
+    keys = 'hw:numa_nodes', 'hw:mem_page_size', 'hw:pmem', 'resources:PCPU'
+    pinned = extra_specs.get('hw:cpu_policy') in ('dedicated', 'mixed')
+    return pinned or any(map(extra_specs.get, keys))
 
 
 def _fixes_the_cells(extra_specs: Mapping[str, str]) -> str | None:

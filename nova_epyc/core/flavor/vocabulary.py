@@ -201,6 +201,27 @@ CPU_MODEL = Key(
     _cpu_model,
     pattern=CPU_MODEL_PATTERN,
 )
+LOW_LATENCY = boolean(
+    'hw:epyc_low_latency',
+    'Low latency',
+    'Tell the guest that its CPUs are its own, so that Linux polls for a '
+    'short time before an idle vCPU sleeps. Also choose a timer policy that '
+    'leaves AVIC on. Needs hw:cpu_policy=dedicated in the flavor.',
+)
+IO_THREAD = boolean(
+    'hw:epyc_io_thread',
+    'I/O thread',
+    'Serve the virtio disks and the virtio SCSI controller of the guest in a '
+    'thread of their own. It runs on the fence of the guest, or with the '
+    'emulator thread if there is no fence. Needs hw:l3_pinning.',
+)
+DEVICE_NODES = boolean(
+    'hw:epyc_device_nodes',
+    'NUMA nodes of devices',
+    'Show each passthrough device, SR-IOV port and mediated device on the '
+    'NUMA cell that it is near. Needs a flavor with a NUMA topology, and has '
+    'no effect unless the machine type is q35.',
+)
 STATIC_MEMORY = boolean(
     'hw:static_memory',
     'Static memory',
@@ -230,6 +251,9 @@ KEYS = (
     NUMA_MAX_NODES,
     NUMA_DISTANCES,
     CPU_MODEL,
+    LOW_LATENCY,
+    IO_THREAD,
+    DEVICE_NODES,
     STATIC_MEMORY,
     SEV,
 )

@@ -13,11 +13,15 @@ def cpus(host: model.Host, cell: AssignedCell, realtime: Mask) -> Mask:
     Nova would use the whole fence, siblings of realtime vCPUs included.
     """
     for avoided in (cpuset.of(cell.pins), realtime):
-        cores = cpuset.union(
-            host.core_of.get(cpu, 0)
-            for vcpu, cpu in cell.pins.items()
-            if avoided >> vcpu & 1
-        )
-        if quiet := cell.fence & ~cores:
+        if quiet := fence_away_from(host, cell, avoided):
             return quiet
     return cell.fence
+
+
+def fence_away_from(host: model.Host, cell: AssignedCell, vcpus: Mask) -> Mask:
+    """Return the CPUs of a cell's fence that share no core with some vCPUs."""
+    return cell.fence & ~cpuset.union(
+        host.core_of.get(cpu, 0)
+        for vcpu, cpu in cell.pins.items()
+        if vcpus >> vcpu & 1
+    )

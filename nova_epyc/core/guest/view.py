@@ -13,12 +13,15 @@ from nova_epyc import errors
 from nova_epyc.core.flavor.request import Request
 from nova_epyc.core.guest import addressing
 from nova_epyc.core.guest import cpu_model
+from nova_epyc.core.guest import io_thread
 from nova_epyc.core.guest import shapes
 from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.core.guest.distances import Table
 from nova_epyc.core.guest.distances import table
 from nova_epyc.core.topology import generations
 from nova_epyc.core.topology import hostmap
+from nova_epyc.core.topology import model
+from nova_epyc.core.topology.cpuset import Mask
 
 
 class AddressWidth(NamedTuple):
@@ -31,7 +34,7 @@ class AddressWidth(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class GuestView:
-    """The CPU, memory and IOMMU settings in a guest's domain XML."""
+    """The CPU, memory and device settings in a guest's domain XML."""
 
     cpu: cpu_model.GuestCpu
     shape: shapes.Shape
@@ -51,6 +54,10 @@ class GuestView:
     kvm_hidden: bool = False
     #: Whether KVM's paravirtual spinlocks and poll control are turned on.
     paravirtual_waits: bool = False
+    #: Whether KVM tells the guest that its CPUs are its own.
+    dedicated_hint: bool = False
+    #: Whether the PIT drops the ticks that the guest missed.
+    pit_discards: bool = False
     #: None leaves the address width, or the PMU, to QEMU.
     address_width: AddressWidth | None = None
     pmu: bool | None = None
@@ -60,6 +67,11 @@ class GuestView:
     dma_translation: bool = True
     #: Whether QEMU emulates the I/O APIC, and not the kernel.
     split_irqchip: bool = False
+    #: The CPUs of the disks' I/O thread, or 0 for those of the emulator
+    #: thread. None assigns no disk to an I/O thread.
+    io_thread_cpus: Mask | None = None
+    #: Whether passthrough devices are shown on NUMA cells.
+    device_nodes: bool = False
     #: For the operator: where the view differs from the hardware, and why.
     warnings: tuple[str, ...] = ()
 
@@ -103,7 +115,42 @@ def tuned(
     if view.x86:
         view = _with_x2apic(view, host_cpu)
         view = _with_enough_address_bits(view, request.memory_mib, host_cpu)
+        view = _with_low_latency(view, request)
+        view = _with_devices(view, host, request, assignment)
     return view
+
+
+def _with_low_latency(view: GuestView, request: Request) -> GuestView:
+    if not request.spec.low_latency:
+        return view
+    # KVM turns AVIC off for a guest whose missed PIT ticks it must repeat.
+    view = dataclasses.replace(view, pit_discards=True)
+    if view.kvm_hidden:
+        return view.with_warning(
+            'This guest cannot see KVM, so hw:epyc_low_latency changes only '
+            'its timer. Its flavor or image hides the hypervisor.'
+        )
+    return dataclasses.replace(view, dedicated_hint=True)
+
+
+def _with_devices(
+    view: GuestView,
+    host: model.Host | None,
+    request: Request,
+    assignment: Assignment,
+) -> GuestView:
+    """Return the view with its I/O thread and the cells of its devices."""
+    if request.spec.io_thread and host:
+        cpus = io_thread.fence_cpus(host, assignment, request.numa.realtime)
+        view = dataclasses.replace(view, io_thread_cpus=cpus)
+    if not request.spec.device_nodes:
+        return view
+    if 'q35' not in view.machine_type:
+        return view.with_warning(
+            'hw:epyc_device_nodes has no effect on this guest. Give its image '
+            'hw_machine_type=q35.'
+        )
+    return dataclasses.replace(view, device_nodes=True)
 
 
 def _with_shape(
@@ -218,11 +265,11 @@ def _with_readable_shape(
     """Return the view with a shape that Linux reads under its CPU model."""
     shape, as_sockets = view.shape, view.shape.without_dies()
     if view.x86 and cpu_model.shows_dies(view.cpu, host_cpu):
-        model = cpu_model.seen_model(view.cpu, host_cpu, generation)
-        if not cpu_model.hides_dies(model, shape):
+        seen = cpu_model.seen_model(view.cpu, host_cpu, generation)
+        if not cpu_model.hides_dies(seen, shape):
             return view
         return view.with_warning(
-            f'Under the {model} CPU model a Linux guest takes every 8 APIC '
+            f'Under the {seen} CPU model a Linux guest takes every 8 APIC '
             f'ids to share an L3, and this guest has smaller dies. Give it '
             f'dies of at least 3 cores with both threads, or a newer model.'
         )

@@ -31,6 +31,9 @@ class Feature(enum.StrEnum):
     THREAD = 'hw:l3_pinning=thread'
     MAX_NODES = 'hw:numa_max_nodes'
     AFFINITY = 'hw:l3_affinity'
+    LOW_LATENCY = 'hw:epyc_low_latency'
+    IO_THREAD = 'hw:epyc_io_thread'
+    DEVICE_NODES = 'hw:epyc_device_nodes'
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,8 +15,10 @@ from nova_epyc.core.flavor.reading import read_hints
 from nova_epyc.core.flavor.request import divisors
 from nova_epyc.core.guest import addressing
 from nova_epyc.core.guest import cpu_model
+from nova_epyc.core.guest import device_nodes
 from nova_epyc.core.guest import distances
 from nova_epyc.core.guest import emulator
+from nova_epyc.core.guest import io_thread
 from nova_epyc.core.guest import shapes
 from nova_epyc.core.guest import view
 from nova_epyc.core.guest.assignment import Assignment
@@ -127,12 +129,14 @@ def render(
     )
     policy = specs.get('hw:emulator_threads_policy')
     _cputune(root, ledger, assignment, request.numa.realtime, policy)
+    if guest.io_thread_cpus is not None:
+        io_thread.add(root, guest.io_thread_cpus)
     _numatune(root, assignment.nodes)
     _numa(_cpu(root, guest), assignment, guest.distances)
-    if guest.split_irqchip:
-        _add(_add(root, 'features'), 'ioapic', driver='qemu')
-        if guest.iommu:
-            _iommu(root, guest)
+    _features(root, guest)
+    if guest.pit_discards:
+        _add(_add(root, 'clock'), 'timer', name='pit', tickpolicy='discard')
+    _devices(root, guest, len(assignment.cells))
     return etree.tostring(root, pretty_print=True, encoding='unicode').strip()
 
 
@@ -230,9 +234,36 @@ def _numa(
                 _add(row, 'sibling', id=other, value=value)
 
 
-def _iommu(root: Element, guest: view.GuestView) -> None:
+def _features(root: Element, guest: view.GuestView) -> None:
+    if not (guest.dedicated_hint or guest.split_irqchip):
+        return
+    features = _add(root, 'features')
+    if guest.dedicated_hint:
+        kvm = _add(features, 'kvm')
+        for name in 'hint-dedicated', 'poll-control':
+            _add(kvm, name, state='on')
+    if guest.split_irqchip:
+        _add(features, 'ioapic', driver='qemu')
+
+
+def _devices(root: Element, guest: view.GuestView, cells: int) -> None:
+    devices = etree.Element('devices')
+    if guest.split_irqchip and guest.iommu:
+        _iommu(devices, guest)
+    if guest.device_nodes and cells <= device_nodes.MOST_CELLS_WITH_SPARES:
+        # The bus numbers and the ports depend on the guest's other devices.
+        for cell in range(cells):
+            bus = _add(
+                devices, 'controller', type='pci', model=device_nodes.EXPANDER
+            )
+            _add(_add(bus, 'target'), 'node').text = str(cell)
+    if len(devices):
+        root.append(devices)
+
+
+def _iommu(devices: Element, guest: view.GuestView) -> None:
     _add(
-        _add(_add(root, 'devices'), 'iommu', model=guest.iommu),
+        _add(devices, 'iommu', model=guest.iommu),
         'driver',
         intremap='on',
         caching_mode='on',
