@@ -28,7 +28,7 @@ SERVICES = {
     'scheduler': nova_epyc.scheduler.patches.SEAMS,
     'virt': nova_epyc.virt.patches.SEAMS,
 }
-NOT_NOVAS = ('__init__', '_asdict', '_replace')
+NOT_NOVAS = ('__init__', '__new__', '_asdict', '_replace')
 
 
 def points(service):

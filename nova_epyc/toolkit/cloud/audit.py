@@ -23,6 +23,7 @@ from nova_epyc.core.homes import thread_pins
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import model
 from nova_epyc.core.topology.cpuset import Mask
+from nova_epyc.toolkit.cloud import domain_tuning
 from nova_epyc.toolkit.cloud import domain_xml
 from nova_epyc.toolkit.cloud import floating
 from nova_epyc.toolkit.cloud import inventory
@@ -47,6 +48,7 @@ class FindingCode(enum.StrEnum):
     OUTSIDE_SHARED_SET = 'outside-shared-set'
     LEFTOVER_HOME = 'leftover-home'
     CELLS_DIFFER = 'cells-differ'
+    TUNING_DIFFERS = 'tuning-differs'
     LOST_ALLOCATION = 'lost-allocation'
 
 
@@ -83,6 +85,7 @@ _FIXES = {
     ),
     FindingCode.PIN_DIFFERS: _REBOOT,
     FindingCode.CELLS_DIFFER: _REBOOT,
+    FindingCode.TUNING_DIFFERS: _REBOOT,
     FindingCode.OUTSIDE_SHARED_SET: (
         'restart nova-compute, or hard-reboot the guest'
     ),
@@ -429,6 +432,10 @@ def _domain_faults(
         )
     if request is None:
         return
+    for message in domain_tuning.differences(
+        domain.tuning, host.host_map, request, guest.assignment
+    ):
+        yield FindingCode.TUNING_DIFFERS, message
     if request.encrypted and not domain.encrypted:
         yield FindingCode.UNENCRYPTED, 'its domain has no <launchSecurity>'
     layout = host.host_map.host

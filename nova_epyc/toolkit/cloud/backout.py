@@ -119,12 +119,7 @@ def _of_flavor(flavor: inventory.Flavor) -> Finding | None:
 def _needs_driver(flavor: inventory.Flavor) -> str | None:
     if not flavor.spec.needs_driver:
         return None
-    specs = our_keys.usable(flavor.extra_specs)
-    keys = [
-        key
-        for key, value in specs.items()
-        if our_keys.read({key: value}).needs_driver
-    ]
+    keys = our_keys.needing_driver(flavor.extra_specs)
     return f'stock Nova ignores {", ".join(keys)}'
 
 

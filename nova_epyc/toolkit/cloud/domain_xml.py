@@ -9,6 +9,7 @@ from nova_epyc.core.homes import thread_pins
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import safexml
 from nova_epyc.core.topology.cpuset import Mask
+from nova_epyc.toolkit.cloud import domain_tuning
 
 
 class DomainCell(NamedTuple):
@@ -35,6 +36,7 @@ class Domain(NamedTuple):
     #: libvirt's name for the domain.
     name: str = ''
     cells: tuple[DomainCell, ...] = ()
+    tuning: domain_tuning.Tuning | None = None
 
 
 def read(text: str) -> Domain:
@@ -61,6 +63,7 @@ def read(text: str) -> Domain:
         thread_pins.has_cells(root),
         root.findtext('name', ''),
         _cells(root),
+        tuning=domain_tuning.read(root),
     )
 
 
