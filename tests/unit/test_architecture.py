@@ -32,6 +32,8 @@ LAYERS = (
     ('toolkit.advice',),
     ('toolkit.simulation',),
     ('toolkit.assessment',),
+    ('toolkit.probe',),
+    ('toolkit.measure',),
     ('testing',),
     ('cmd',),
 )

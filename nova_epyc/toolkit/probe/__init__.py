@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Measures which CPUs really share an L3. C measures; Python interprets."""
