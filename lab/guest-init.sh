@@ -4,11 +4,20 @@
 #
 # The whole of a lab guest: print what the kernel believes about its CPUs,
 # again and again, so that there is a fresh report after a live migration.
-# lab/guests.py reads the reports.
+# lab/guests.py reads the reports. With run_user_data=yes on the kernel's
+# command line, run the user data instead.
 
 /bin/busybox mkdir /proc /sys
 /bin/busybox mount -t proc proc /proc
 /bin/busybox mount -t sysfs sysfs /sys
+
+if [ -n "${run_user_data-}" ]; then
+    /bin/busybox --install -s /bin
+    mount -t devtmpfs devtmpfs /dev
+    read-user-data > /user-data && chmod +x /user-data && /user-data
+    while true; do sleep 3600; done
+fi
+
 cd /sys/devices/system || exit
 
 while true; do

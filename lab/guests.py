@@ -23,6 +23,9 @@ _KERNEL_ARGUMENTS = (
 # A guest that is stopped in mid-report leaves a beginning with no end.
 _REPORT = re.compile(r'report begin((?:(?!report begin).)*?)report end', re.S)
 
+#: The image that runs the user data on its config drive, and nothing else.
+USER_DATA_IMAGE = 'user-data'
+
 #: Sets of vCPUs that each share a core, an L3 or a NUMA node.
 Groups = set[frozenset[int]]
 
@@ -41,7 +44,7 @@ class View:
 
 
 def upload_images() -> None:
-    """Put the reporting, the blank and the busy image into glance."""
+    """Put the lab's images into glance."""
     with tempfile.TemporaryDirectory(dir=layout.RUN) as name:
         scratch = pathlib.Path(name)
         disk = scratch / 'disk'
@@ -49,12 +52,16 @@ def upload_images() -> None:
         kernel = _upload('kernel', layout.KERNEL, 'aki', 'aki')
         ramdisk = _upload('initramfs', _initramfs(scratch), 'ari', 'ari')
         _upload(cloud.BLANK_IMAGE, disk, 'raw', 'bare')
-        _upload(
-            *(cloud.REPORTING_IMAGE, disk, 'raw', 'bare'),
-            f'--property=kernel_id={kernel}',
-            f'--property=ramdisk_id={ramdisk}',
-            f'--property=os_command_line={_KERNEL_ARGUMENTS}',
-        )
+        for image, arguments in (
+            (cloud.REPORTING_IMAGE, _KERNEL_ARGUMENTS),
+            (USER_DATA_IMAGE, f'{_KERNEL_ARGUMENTS} run_user_data=yes'),
+        ):
+            _upload(
+                *(image, disk, 'raw', 'bare'),
+                f'--property=kernel_id={kernel}',
+                f'--property=ramdisk_id={ramdisk}',
+                f'--property=os_command_line={arguments}',
+            )
         disk.write_bytes(_spinning_sector().ljust(1024 * 1024, b'\0'))
         _upload(cloud.BUSY_IMAGE, disk, 'raw', 'bare')
 
@@ -74,10 +81,16 @@ def _initramfs(scratch: pathlib.Path) -> pathlib.Path:
     shutil.copy('/bin/busybox', tree / 'bin')
     shutil.copy(layout.LAB / 'guest-init.sh', tree / 'init')
     (tree / 'init').chmod(0o755)
+    processes.run(
+        [
+            *('gcc', '-static', '-s', f'-o{tree}/bin/read-user-data'),
+            layout.LAB / 'read_user_data.c',
+        ]
+    )
     archive = scratch / 'initramfs'
     processes.run(
         ['cpio', '--create', '--format=newc', '-D', tree, '-O', archive],
-        stdin='bin\nbin/busybox\ninit\n',
+        stdin='bin\nbin/busybox\nbin/read-user-data\ninit\n',
     )
     return archive
 

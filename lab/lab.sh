@@ -16,10 +16,10 @@ VENV=$NOVA_EPYC_LAB_DIR/venv
 # -P keeps the source tree's nova_epyc from hiding the wheel's.
 LAB=("$VENV/bin/python" -P -m lab)
 PACKAGES=(
-    busybox-static cpio gcc iproute2 libc6-dev libvirt-clients libvirt-daemon
-    libvirt-daemon-system libvirt-dev mariadb-server ovmf pkg-config procps
-    python3-dev python3-venv qemu-system-x86 qemu-utils rabbitmq-server
-    util-linux
+    busybox-static cpio gcc genisoimage iproute2 libc6-dev libvirt-clients
+    libvirt-daemon libvirt-daemon-system libvirt-dev mariadb-server ovmf
+    pkg-config procps python3-dev python3-venv qemu-system-x86 qemu-utils
+    rabbitmq-server util-linux
 )
 # The packages above bring every library that these need.
 BACKPORTS=(

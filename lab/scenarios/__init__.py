@@ -19,6 +19,7 @@ ALL = {
     'crash': 'crash',
     'commands': 'commands',
     'defragment': 'defragment',
+    'measure': 'measure',
     'metadefs': 'metadefs',
     'tempest': 'tempest_plugin',
     'zuul-nodes': 'zuul_nodes',

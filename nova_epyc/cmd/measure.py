@@ -42,7 +42,7 @@ class Measure(base.Lister):
         add('flavor_a', nargs='?', metavar='FLAVOR_A', help='the baseline')
         add('flavor_b', nargs='?', metavar='FLAVOR_B', help='the candidate')
         add('--image', help='one that runs user data (default: CirrOS)')
-        add('--host', help='(default: the host of the first guest)')
+        add('--host', help='(default: where Nova puts FLAVOR_B)')
         add(
             '--rounds',
             type=base.number(ratios.LEAST_ROUNDS, 1000),
@@ -244,6 +244,8 @@ def _describe(setup: experiment.Setup) -> str:
         f'This boots image {setup.image.name} on {where}, with no network:',
         *(f'{servers(setup.rounds, f)}, one at a time' for f in setup.flavors),
     ]
+    if setup.needs_trial_server:
+        lines.append(f'{servers(1, setup.flavors[1])}, to choose the host')
     if setup.neighbours:
         lines.append(
             f'{servers(len(setup.neighbours), setup.neighbours[0])}, to '

@@ -68,7 +68,7 @@ class Probe(base.Lister):
             raise
         picture = _draw(args.svg, run, found, _summary(run, found))
         findings = _false_claims(host, found) if host else []
-        rows = [_row(group, host) for group in found]
+        rows = [_row(run, group, host) for group in found]
         parts = [picture.text(), _table(rows), _summary(run, found)]
         if host:
             parts.append(_comparison(host, found, findings))
@@ -113,16 +113,20 @@ def _draw(
     return picture
 
 
-def _row(group: groups.L3Group, host: model.Host | None) -> base.Row:
+def _row(
+    run: runs.ProbeRun, group: groups.L3Group, host: model.Host | None
+) -> base.Row:
     def rounded(value: float | None, digits: int) -> float | None:
         return None if value is None else round(value, digits)
 
+    # A CSV file has one figure for a pair, which says nothing about time.
+    timed = run.seconds is not None
     return {
         'cpus': cpuset.to_text(group.cpus),
         'inside_ns': rounded(group.inside_ns, 1),
         'outside_ns': rounded(group.outside_ns, 1),
-        'floating': group.floating,
-        'shared_time': rounded(group.shared_time, 3),
+        'floating': group.floating if timed else None,
+        'shared_time': rounded(group.shared_time, 3) if timed else None,
         'claimed_l3s': host
         and [
             cpuset.to_text(domain.cpus)
@@ -157,10 +161,11 @@ def _summary(run: runs.ProbeRun, found: Sequence[groups.L3Group]) -> str:
             f'Found {words.count(len(pinned), "L3 group")} among '
             f'{words.count(count, "CPU")}.'
         )
-        if run.seconds is not None:
+        # A CPU that is never near another may move without being seen.
+        if run.seconds is not None and count > len(pinned):
             lines.append(
-                f'They kept to their L3 for all {run.seconds:.0f} seconds, as '
-                f'pinned CPUs do.'
+                f'The CPUs of a group stayed together for {run.seconds:.0f} '
+                f'seconds, as pinned CPUs do.'
             )
     if found[-1].floating:
         lines.append(

@@ -43,6 +43,12 @@ class Setup:
     #: Seconds for a server to boot, to answer, or to be deleted.
     timeout: int
 
+    @property
+    def needs_trial_server(self) -> bool:
+        """Whether an extra server of flavor B must choose the host."""
+        # A neighbour could land on a host that refuses B.
+        return self.host is None and bool(self.neighbours)
+
 
 class Experiment:
     """One run of ``nova-epyc measure``. Call ``clean_up`` whatever happens."""
@@ -73,21 +79,24 @@ class Experiment:
     ) -> Iterator[tuple[Figures, Figures]]:
         """Yield the figures of flavors A and B, for each round."""
         setup = self._setup
+        if setup.needs_trial_server:
+            say(f'Finding a host for {setup.flavors[1].name}')
+            self._delete(self._boot(setup.flavors[1], self._user_data))
         neighbours = []
         for flavor in setup.neighbours:
             say(f'Booting a neighbour of {flavor.name}')
             neighbours.append(self._boot(flavor, self._neighbour_data))
         for number in range(setup.rounds):
             figures = {}
-            # A B, B A, A B: neither flavor always runs first.
-            for side in (1, 0) if number % 2 else (0, 1):
+            # B A, A B, B A: neither flavor always runs first. B begins,
+            # because in a rollout only some hosts take it.
+            for side in (0, 1) if number % 2 else (1, 0):
                 flavor = setup.flavors[side]
                 self._check_neighbours(neighbours)
                 say(f'Round {number + 1} of {setup.rounds}: {flavor.name}')
                 server = self._boot(flavor, self._user_data)
                 figures[side] = self._read(server, user_data.read_figures)
-                delete(self._api, [server], setup.timeout)
-                self._servers.remove(server)
+                self._delete(server)
             self._check_neighbours(neighbours)
             yield figures[0], figures[1]
 
@@ -131,6 +140,10 @@ class Experiment:
             f'a server of {flavor.name} did not become active',
         )
         return server_id
+
+    def _delete(self, server_id: str) -> None:
+        delete(self._api, [server_id], self._setup.timeout)
+        self._servers.remove(server_id)
 
     def _is_active(self, server_id: str) -> bool:
         """Return whether a server has booted. Raise if it cannot be used."""

@@ -80,7 +80,8 @@ def find(run: ProbeRun, cores: Collection[Mask] = ()) -> list[L3Group]:
         )
     limit = _near_limit(run, cores)
 
-    steady, changing = [], []
+    steady: list[Pair] = []
+    changing: list[Pair] = []
     for pair, values in samples.items():
         far = sum(ns >= limit for ns in values)
         if far < len(values):
@@ -92,7 +93,7 @@ def find(run: ProbeRun, cores: Collection[Mask] = ()) -> list[L3Group]:
     floating = {c for c, n in changing_pairs.items() if n >= steady_pairs[c]}
 
     pinned = _connected(
-        set(run.cpus) - floating, filter(floating.isdisjoint, steady)
+        set(run.cpus) - floating, (p for p in steady if floating.isdisjoint(p))
     )
     _check_groups(pinned, samples.keys(), set(steady))
     groups = [_group(cpus, False, samples, limit) for cpus in pinned]
