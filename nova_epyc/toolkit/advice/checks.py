@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from nova_epyc.toolkit.advice import cpu_checks
 from nova_epyc.toolkit.advice import findings
 from nova_epyc.toolkit.advice import kernel_checks
+from nova_epyc.toolkit.advice import latency_checks
 from nova_epyc.toolkit.advice import memory_checks
 from nova_epyc.toolkit.advice import novaconf
 
@@ -46,6 +47,8 @@ CHECKS: Mapping[str, Callable[[findings.HostFacts], findings.Result]] = {
     'idle-states': kernel_checks.idle_states,
     'tuned': kernel_checks.tuned,
     'nested-paging': kernel_checks.nested_paging,
+    'avic': latency_checks.avic,
+    'sched-cache': latency_checks.sched_cache,
     'sev': kernel_checks.sev,
     'mitigations': kernel_checks.mitigations,
     'interrupts': cpu_checks.interrupts,

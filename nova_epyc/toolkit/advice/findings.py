@@ -57,6 +57,7 @@ def unknown(what: str, fix: str = 'run this on the host itself') -> Result:
 
 NOT_AMD = info('not checked, because this is not an AMD host')
 NO_CONF = unknown('nova.conf', 'give its path with --config-file')
+NO_KVM = unknown('the kvm_amd module', 'load it, or run this on the host')
 
 
 class Device(NamedTuple):
@@ -155,6 +156,13 @@ class HostFacts:
         if match := re.search(r'^vendor_id[ \t]*: *(\S+)', cpuinfo, re.M):
             return match[1] == 'AuthenticAMD'
         return True if self.host.generation else None
+
+    @functools.cached_property
+    def cpu_flags(self) -> list[str]:
+        """Return the first CPU's feature flags, or none if they are hidden."""
+        cpuinfo = self.read('proc/cpuinfo') or ''
+        match = re.search(r'^flags[ \t]*:(.*)', cpuinfo, re.M)
+        return match[1].split() if match else []
 
     @functools.cached_property
     def sev_kinds(self) -> list[Sev] | None:

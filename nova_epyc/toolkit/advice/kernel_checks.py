@@ -6,6 +6,7 @@ import re
 from nova_epyc.core.flavor.vocabulary import Sev
 from nova_epyc.toolkit.advice.findings import KVM_AMD
 from nova_epyc.toolkit.advice.findings import NO_CONF
+from nova_epyc.toolkit.advice.findings import NO_KVM
 from nova_epyc.toolkit.advice.findings import NOT_AMD
 from nova_epyc.toolkit.advice.findings import HostFacts
 from nova_epyc.toolkit.advice.findings import Result
@@ -24,7 +25,6 @@ _POLLING_PROFILE = re.compile(
 )
 _DEEPEST_STATE = 2
 _NO_PROCESSES = unknown("the host's processes")
-_NO_KVM = unknown('the kvm_amd module', 'load it, or run this on the host')
 
 
 def _moves_memory(facts: HostFacts, detail: str, fix: str) -> Result:
@@ -156,7 +156,7 @@ def nested_paging(facts: HostFacts) -> Result:
         return NOT_AMD
     value = facts.read(f'{KVM_AMD}/npt')
     if value is None:
-        return _NO_KVM
+        return NO_KVM
     if value in ('1', 'Y'):
         return ok('on')
     return warning('off', 'boot with kvm_amd.npt=1')
@@ -187,7 +187,7 @@ def sev(facts: HostFacts) -> Result:
     if facts.is_amd is False:
         return NOT_AMD
     if not facts.names(KVM_AMD):
-        return _NO_KVM
+        return NO_KVM
     detail = 'off, so hw:sev guests cannot run here'
     hints = []
     if kinds := facts.sev_kinds:

@@ -4,6 +4,7 @@ import textwrap
 import unittest
 
 from nova_epyc.toolkit.advice import checks
+from nova_epyc.toolkit.readers import parts
 from tests.unit.cli import samples
 from tests.unit.cli import shell
 
@@ -13,6 +14,7 @@ PAGES = (
 )
 KVM = 'sys/module/kvm_amd/parameters'
 NIC = 'sys/bus/pci/devices/0000:c1:00.0'
+SCHED = 'sys/kernel/debug/sched'
 CONF = 'etc/nova/nova.conf'
 RESERVE = 'reserved_huge_pages = node:1,'
 KINDS = 'sev', 'sev-es', 'sev-snp'
@@ -51,12 +53,14 @@ TUNED = {
     f'{CPU}/cpu0/cpuidle/state3/disable': 1,
     f'{CPU}/cpufreq/policy0/scaling_governor': 'performance',
     f'{CPU}/vulnerabilities/spectre_v2': 'Mitigation: Retpolines',
+    f'{KVM}/avic': 'Y',
     f'{KVM}/npt': 'Y',
     f'{KVM}/sev': 'Y',
     f'{NIC}/class': '0x020000',
     f'{NIC}/msi_irqs/90': 'msix',
     f'{NIC}/msi_irqs/91': 'msix',
     f'{NIC}/numa_node': 1,
+    f'{SCHED}/features': '',
 }
 
 # What to change, the check that must object, and words from its fix.
@@ -157,13 +161,57 @@ class HostCheckTest(shell.Mixin, unittest.TestCase):
                 self.assertEqual('warning', row['status'])
                 self.assertIn(fix, row['fix'])
         self.assertEqual(
-            {'sev'}, set(checks.CHECKS) - {name for _, name, _ in FAULTS}
+            {'avic', 'sched-cache', 'sev'},
+            set(checks.CHECKS) - {name for _, name, _ in FAULTS},
         )
 
     def test_sev_that_is_off_is_only_reported(self):
         row = self.check({**TUNED, f'{KVM}/sev': 'N'})['sev']
         self.assertEqual('info', row['status'])
         self.assertIn('kvm_amd.sev=1', row['fix'])
+
+    def test_avic_and_what_inhibits_it(self):
+        def cpu(family, model, flags='svm avic x2avic'):
+            return {
+                'proc/cpuinfo': 'processor\t: 0\nvendor_id\t: AuthenticAMD\n'
+                f'cpu family\t: {family}\nmodel\t\t: {model}\n'
+                f'flags\t\t: {flags}\nbugs\t\t: avic'
+            }
+
+        genoa = cpu(25, 17)
+        for change, status, said in (
+            ({f'{KVM}/avic': 1}, 'ok', 'timer policy'),
+            (cpu(25, 1), 'ok', 'before Zen 4'),
+            (genoa, 'info', 'only idle polling'),
+            (cpu(26, 2, 'svm x2avic'), 'info', 'does not offer it'),
+            (genoa | {f'{KVM}/npt': 'N'}, 'info', 'nested paging'),
+            (genoa | {f'{KVM}/sev_snp': 'Y'}, 'info', 'SEV-SNP'),
+        ):
+            row = self.check({**TUNED, f'{KVM}/avic': 'N', **change})['avic']
+            self.assertEqual(status, row['status'], change)
+            self.assertIn(said, row['detail'])
+
+    def test_sched_cache_and_whether_homes_still_help(self):
+        files = {k: v for k, v in TUNED.items() if not k.startswith(SCHED)}
+        files['proc/sys/kernel/osrelease'] = '7.3.0'
+        switch, config = f'{SCHED}/llc_balancing/enabled', 'boot/config-7.3.0'
+        for change, role, status, said in (
+            ({switch: 1}, 'shared', 'info', 'up to 1 busy vCPU in'),
+            ({switch: 1}, 'mixed', 'info', 'homes still help'),
+            ({switch: 1}, 'pinned', 'ok', 'on; it does not affect'),
+            ({switch: 0}, 'shared', 'ok', 'only homes'),
+            ({f'{SCHED}/features': ''}, 'shared', 'ok', 'only homes'),
+            ({config: 'CONFIG_SMP=y'}, 'shared', 'ok', 'only homes'),
+            ({config: 'CONFIG_SCHED_CACHE=y'}, 'shared', 'unknown', SCHED),
+            ({f'{SCHED}/llc_balancing/x': 1}, 'shared', 'unknown', SCHED),
+        ):
+            row = self.check(files | change, '--role', role)['sched-cache']
+            self.assertEqual(status, row['status'], change)
+            self.assertIn(said, row['detail'])
+        # The kernel's manual gives 6 threads for an L3 of 8 cores with SMT.
+        milan = {**samples.sysfs(parts.named('1x7763')), switch: 1}
+        row = self.check(milan, '--role=shared')['sched-cache']
+        self.assertIn('up to 6 busy vCPUs', row['detail'])
 
     def test_nothing_asks_for_mem_encrypt(self):
         off = {**TUNED, f'{KVM}/sev': 'N'}
@@ -317,7 +365,7 @@ class HostCheckTest(shell.Mixin, unittest.TestCase):
     def test_it_says_when_most_checks_could_not_be_made(self):
         option = f'--config-file={self.file(conf())}'
         argv = 'host', 'check', self.file(samples.lscpu_e()), option
-        self.assertIn('Most checks (15 of 20)', self.text(*argv))
+        self.assertIn('Most checks (17 of 22)', self.text(*argv))
         self.assertIn('Most checks', self.cli(*argv, '-f=json').err)
         tuned = self.file(samples.tar(TUNED))
         self.assertNotIn('Most checks', self.text('host', 'check', tuned))
