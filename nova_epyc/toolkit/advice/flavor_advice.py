@@ -11,12 +11,13 @@ from nova_epyc.core.flavor import needs
 from nova_epyc.core.flavor import vocabulary
 from nova_epyc.core.flavor.vocabulary import Level
 from nova_epyc.core.guest import shapes
+from nova_epyc.toolkit.advice import tuning_xml
 from nova_epyc.toolkit.advice.trial import Started
 from nova_epyc.toolkit.advice.trial import Trial
 from nova_epyc.toolkit.cloud import inventory
 
 _LEVEL, _MAX_NODES = vocabulary.L3_PINNING.name, vocabulary.NUMA_MAX_NODES.name
-_NODES = 'hw:numa_nodes'
+_NODES, _EMULATOR = 'hw:numa_nodes', 'hw:emulator_threads_policy'
 _THREAD = (
     f'{_LEVEL}=thread would fence nothing, but lets another guest share a core'
 )
@@ -85,6 +86,31 @@ def for_encryption(trial: Trial) -> Iterator[str]:
         yield f'for encrypted memory its image needs {", ".join(lacking)}'
 
 
+def for_guest_tuning(trial: Trial, started: Started) -> Iterator[str]:
+    """Yield each way in which a latency or device key falls short."""
+    spec = trial.request.spec
+    if not (spec.low_latency or spec.io_thread or spec.device_nodes):
+        return
+    shown = tuning_xml.shown(
+        trial.host.host_map, trial.flavor, trial.image, started.assignment
+    )
+    if spec.low_latency and not shown.dedicated_hint:
+        yield (
+            f'it cannot see KVM, so {vocabulary.LOW_LATENCY.name} changes '
+            f'only its timer; do not hide the hypervisor'
+        )
+    if spec.device_nodes and not shown.device_nodes:
+        yield (
+            f'for {vocabulary.DEVICE_NODES.name} its image needs '
+            f'hw_machine_type=q35'
+        )
+    if shown.io_thread_cpus == 0 and _EMULATOR not in trial.flavor.extra_specs:
+        yield (
+            f'its I/O thread has no fence to run on, and takes time from its '
+            f'vCPUs; take fewer vCPUs, or set {_EMULATOR}=isolate'
+        )
+
+
 def to_fit(trial: Trial, refusal: Refusal) -> Iterator[str]:
     if refusal.code is Code.MAX_FENCED and _thread_fences_nothing(trial):
         yield _THREAD
@@ -109,9 +135,11 @@ def to_improve(trial: Trial, started: Started) -> Iterator[str]:
     if not request.spec.pins_l3:
         yield from _suggest_a_level(trial)
         return
-    yield from _sizes_at_no_cost(trial, started)
-    if fenced and _thread_fences_nothing(trial):
-        yield _THREAD
+    # The fence is not idle if the I/O thread runs on it.
+    if not request.spec.io_thread:
+        yield from _sizes_at_no_cost(trial, started)
+        if fenced and _thread_fences_nothing(trial):
+            yield _THREAD
     if request.spec.level is Level.AUTO:
         yield from _sizes_that_fill(trial, started)
     fixed = len(request.cells)

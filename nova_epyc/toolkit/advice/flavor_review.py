@@ -55,6 +55,7 @@ def review(
     if windows:
         advice += flavor_advice.for_windows(trial, outcome, windows)
     advice += flavor_advice.for_encryption(trial)
+    advice += flavor_advice.for_guest_tuning(trial, outcome)
     advice += flavor_advice.to_improve(trial, outcome)
     running = migration.live_request(
         trial.host.host_map, trial.request, outcome.assignment

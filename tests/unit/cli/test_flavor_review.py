@@ -42,6 +42,33 @@ class ReviewTest(shell.Mixin, unittest.TestCase):
             self.assertEqual(fits, ''.join('-y'[r['fits']] for r in rows))
             self.assertNotIn('trait', str([r['assumed'] for r in rows]))
 
+    def test_latency_and_device_keys_that_fall_short(self):
+        io_thread = 'hw:epyc_io_thread=true'
+        isolate = 'hw:emulator_threads_policy=isolate'
+        q35 = '--image-property=hw_machine_type=q35'
+        hidden = '--image-property=img_hide_hypervisor_id=true'
+
+        def advice(vcpus, specs, *image):
+            return self.advice(shell.flavor(vcpus, 'ccx', *specs), *image)
+
+        for said, short, mended in (
+            ('no fence', (8, [io_thread]), (6, [io_thread])),
+            (isolate, (8, [io_thread]), (8, [io_thread, isolate])),
+            ('cost the same', (6, []), (6, [io_thread])),
+            (
+                'needs hw_machine_type=q35',
+                (8, ['hw:epyc_device_nodes=true']),
+                (8, ['hw:epyc_device_nodes=true'], q35),
+            ),
+            (
+                'cannot see KVM',
+                (8, ['hw:epyc_low_latency=true'], hidden),
+                (8, ['hw:epyc_low_latency=true']),
+            ),
+        ):
+            self.assertIn(said, advice(*short))
+            self.assertNotIn(said, advice(*mended))
+
     def test_what_cannot_be_judged_is_said(self):
         for spec, said in (
             ('trait:HW_CPU_X86_AVX512F=required', 'trait HW_CPU_X86_AVX512F'),
