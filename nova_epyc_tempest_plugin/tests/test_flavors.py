@@ -20,6 +20,9 @@ class ExtraSpecsTest(base.BaseEpycTest):
             'hw:numa_max_nodes': '2',
             'hw:numa_distances': 'false',
             'hw:epyc_cpu_model': 'EPYC-Rome',
+            'hw:epyc_low_latency': 'true',
+            'hw:epyc_io_thread': 'true',
+            'hw:epyc_device_nodes': 'true',
             'hw:static_memory': 'false',
             'hw:sev': 'false',
         }
@@ -39,6 +42,9 @@ class ExtraSpecsTest(base.BaseEpycTest):
             ('hw:l3_max_fenced', '-1'),
             ('hw:l3_affinity', 'loose'),
             ('hw:numa_max_nodes', '0'),
+            ('hw:epyc_low_latency', 'lowest'),
+            ('hw:epyc_io_thread', '2'),
+            ('hw:epyc_device_nodes', 'near'),
             ('hw:sev', 'maybe'),
         ):
             error = self.assertRaises(
@@ -48,3 +54,21 @@ class ExtraSpecsTest(base.BaseEpycTest):
                 **{key: value},
             )
             self.assertIn(key, str(error))
+
+    @decorators.attr(type=['negative'])
+    @decorators.idempotent_id('c6f0a3d4-51b7-4e0c-9d2a-8e74b1f5a390')
+    def test_keys_without_effect_refuse_a_server(self) -> None:
+        for key in (
+            'hw:epyc_low_latency',
+            'hw:epyc_io_thread',
+            'hw:epyc_device_nodes',
+        ):
+            error = self.assertRaises(
+                exceptions.BadRequest,
+                self.create_test_server,
+                flavor=self.flavor(
+                    1, {'hw:cpu_policy': 'shared', key: 'true'}
+                ),
+                networks='none',
+            )
+            self.assertIn(f'{key} needs', str(error))

@@ -15,6 +15,11 @@ CONF = config.CONF
 TRAIT = 'CUSTOM_EPYC_L3_PINNING'
 CCX = {'hw:l3_pinning': 'ccx'}
 CORE = {'hw:l3_pinning': 'core'}
+TUNING = {
+    'hw:epyc_low_latency': 'true',
+    'hw:epyc_io_thread': 'true',
+    'hw:epyc_device_nodes': 'true',
+}
 #: Dedicated CPUs that hold two cores. No API tells whether a host has SMT.
 TWO_CORES = 4
 
@@ -183,6 +188,11 @@ class L3PinningTest(base.BaseEpycTest):
         specs = {**CORE, 'hw:numa_max_nodes': '2'}
         server = self.boot(self.flavor(2, specs), self.pick_host(cpus=2))
         self.assertEqual(1, len(self.cells(server)))
+
+    @decorators.idempotent_id('2a9e6c58-7f13-4b8d-a0c4-d35b9e1f7062')
+    def test_latency_and_device_keys(self) -> None:
+        # No API shows the XML, so this proves only that libvirt starts it.
+        self.boot_guest(Guest(1, CORE | TUNING), self.pick_host())
 
     @decorators.idempotent_id('43ad0951-66a1-4bf4-afbe-a5a3bb858c8c')
     def test_resize(self) -> None:
