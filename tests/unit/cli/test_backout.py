@@ -4,6 +4,7 @@
 import dataclasses
 import json
 import os
+import re
 import subprocess
 
 from nova_epyc.core.stock import placement
@@ -90,6 +91,12 @@ class BackoutTest(test_cloud.TestCase):
                 [argv] = commands(rows[0]['fix'])
                 mended = specs | dict(a.split('=')[1:] for a in argv[3:-1])
                 self.assertEqual([], self.check(flavors=[flavor('f', mended)]))
+
+    def test_each_key_that_stock_nova_ignores_is_named(self):
+        keys = 'hw:epyc_low_latency', 'hw:epyc_device_nodes'
+        specs = PINNED | dict.fromkeys(keys, 'true')
+        [row] = self.check(flavors=[flavor('f', specs)])
+        self.assertCountEqual(keys, re.findall(r'hw:\w+', row['message']))
 
     def test_guests(self):
         host = stock(shell.flavor(4, 'core'))
