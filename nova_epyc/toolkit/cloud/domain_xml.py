@@ -37,6 +37,8 @@ class Domain(NamedTuple):
     name: str = ''
     cells: tuple[DomainCell, ...] = ()
     tuning: domain_tuning.Tuning | None = None
+    #: The server's name when Nova wrote the XML. It is a tenant's text.
+    server_name: str | None = None
 
 
 def read(text: str) -> Domain:
@@ -64,6 +66,7 @@ def read(text: str) -> Domain:
         root.findtext('name', ''),
         _cells(root),
         tuning=domain_tuning.read(root),
+        server_name=root.findtext('metadata/{*}instance/{*}name'),
     )
 
 

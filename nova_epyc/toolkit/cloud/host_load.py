@@ -28,6 +28,7 @@ class GuestLoad(NamedTuple):
     #: The load and the wait are in CPUs, or None where libvirt does not say.
     load: float | None
     wait: float | None
+    name: str | None = None
 
 
 class DomainLoad(NamedTuple):
@@ -58,6 +59,7 @@ def measure(
                 load.add(cpus & host.cpus, busy.load or 0)
                 wait.add(cpus & host.cpus, busy.wait or 0)
         cpus = cpuset.union(domain.vcpus.values()) & host.cpus
+        total = activity.between(*samples, domain.vcpus, seconds) or Activity()
         guests.append(
             GuestLoad(
                 domain.id,
@@ -65,8 +67,9 @@ def measure(
                 len(domain.vcpus),
                 cpus,
                 sum(bool(each.cpus & cpus) for each in host.l3_domains),
-                *activity.between(*samples, domain.vcpus, seconds)
-                or Activity(),
+                total.load,
+                total.wait,
+                domain.server_name,
             )
         )
 

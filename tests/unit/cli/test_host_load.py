@@ -16,7 +16,9 @@ CAPABILITIES = """<capabilities><host><topology><cells num='1'><cell id='0'>
 )
 DOMAINS = {
     'homed': """<domain><name>one</name><uuid>homed</uuid><vcpu>1</vcpu>
-        <metadata><e:pins xmlns:e='urn:nova-epyc:pins'/></metadata>
+        <metadata><e:pins xmlns:e='urn:nova-epyc:pins'/>
+        <n:instance xmlns:n='http://openstack.org/xmlns/libvirt/nova/1.1'>
+        <n:name>web&#x9b;</n:name></n:instance></metadata>
         <cputune><vcpupin vcpu='0' cpuset='2-3'/></cputune></domain>""",
     'free': '<domain><name>two</name><uuid>free</uuid><vcpu>1</vcpu></domain>',
 }
@@ -60,6 +62,11 @@ class HostLoadTest(shell.Mixin, unittest.TestCase):
             return DOMAINS[arguments[0]]
         return {'capabilities': CAPABILITIES, 'list': 'homed\nfree\n'}[command]
 
+    def test_guests_have_their_servers_names(self):
+        rows = self.rows('host', 'load', '--guests')
+        self.assertEqual([None, 'web\x9b'], [row['name'] for row in rows])
+        self.assertIn(r'web\x9b', self.text('host', 'load', '--guests'))
+
     def test_domains_guests_and_gauges(self):
         path = self.folder() / 'load.prom'
         rows = self.rows('host', 'load', '--prometheus', path)
@@ -71,7 +78,7 @@ class HostLoadTest(shell.Mixin, unittest.TestCase):
         self.assertIn('wait_cpus{ccx="1",node="0"} 0.3', path.read_text())
         self.assertRegex(
             self.text('host', 'load', '--guests'),
-            r'\nhomed +yes +1 +2-3 +1 +0.60 +0.30\n',
+            r'\nhomed +yes +1 +2-3 +1 +0.60 +0.30 +web',
         )
 
     def test_a_wait_that_libvirt_does_not_give_is_not_zero(self):
