@@ -4,6 +4,7 @@
 import argparse
 from collections.abc import Iterator, Sequence
 import textwrap
+from typing import Any
 
 from nova_epyc.cmd import base
 from nova_epyc.cmd import clouds
@@ -20,6 +21,11 @@ from nova_epyc.toolkit.cloud import stock_hosts
 
 _WIDTH = 76
 _MOST_FLAVORS_SHOWN = 10
+_INTRODUCTION = (
+    'An EPYC processor is made of chiplets (CCDs), with separate L3 caches. '
+    'CPUs that share a cache exchange data faster, but also compete for it. '
+    'Nova ignores the caches when it pins a guest to CPUs.'
+)
 
 
 class Assess(base.Lister):
@@ -48,7 +54,7 @@ class Assess(base.Lister):
 # For programs
 
 
-def _totals(found: Assessment) -> dict[str, int]:
+def _totals(found: Assessment) -> dict[str, Any]:
     pinned = found.pinned
     return {
         'pinned_guests': len(pinned),
@@ -57,6 +63,7 @@ def _totals(found: Assessment) -> dict[str, int]:
         'guests_sharing_core': sum(each.shares_core for each in pinned),
         **found.free._asdict(),
         'fenced_with_keys': sum(each.fenced for each in found.flavors),
+        'fenced_with_ccx': found.fenced_with_ccx,
     }
 
 
@@ -83,7 +90,8 @@ def _figures(
             'fenced': each.fenced,
             **{f'fenced:{k}': count for k, count in each.fenced_at.items()},
         }
-        yield 'flavor', each.flavor.name, figures
+        scope = 'floating-flavor' if each.scattered is None else 'flavor'
+        yield scope, each.flavor.name, figures
     for number, gain in enumerate(found.gains, 1):
         yield 'moves', str(number), gain._asdict()
     for kind in stock_hosts.kinds_without_topology(cloud.hosts):
@@ -105,7 +113,7 @@ def _page(cloud: inventory.CloudSnapshot, found: Assessment) -> str:
         sections['Free space today'] = _free_space(found.free)
     if found.flavors:
         sections['Keys that suit each flavor'] = _flavors(found.flavors)
-    if found.pinned:
+    if found.pinned and found.free.dedicated_cpus:
         sections['What live migrations would win'] = _moves(found)
     if (worst := found.worst_host) and worst[0].scattered:
         name = escaping.for_terminal(worst[0].host.name)
@@ -123,6 +131,7 @@ def _page(cloud: inventory.CloudSnapshot, found: Assessment) -> str:
     return '\n\n'.join(
         [
             escaping.for_terminal(title),
+            _prose(_INTRODUCTION),
             *(
                 f'{heading}\n{textwrap.indent(body, "  ")}'
                 for heading, body in sections.items()
@@ -156,8 +165,11 @@ def _summary(cloud: inventory.CloudSnapshot, found: Assessment) -> str:
         f'{words.count(_count_guests(cloud.hosts), "guest")}.'
     ]
     if not found.hosts:
-        points[0] += ' Nova does not record their caches, so all else is ?.'
-        return _prose(*points)
+        return _prose(
+            *points,
+            'Nova does not record the caches of its hosts, so nothing more '
+            'is known yet.',
+        )
     if len(found.hosts) < len(cloud.hosts):
         points[0] += (
             f' This page covers {words.count(len(found.hosts), "host")} and '
@@ -185,19 +197,33 @@ def _summary(cloud: inventory.CloudSnapshot, found: Assessment) -> str:
             f'{words.count(gain.moves, "live migration")} would free {about}'
             f'{words.count(gain.ccds, "more CCD")}.'
         )
-    if any(each.key for each in found.flavors) and free.dedicated_cpus:
-        fenced = totals['fenced_with_keys']
-        points.append(
-            f'The keys below would leave {words.count(fenced, "CPU")} idle '
-            f'("fenced"): {_percent(fenced, free.dedicated_cpus)} of the '
-            f'dedicated CPUs.'
-        )
+    if pinned and free.dedicated_cpus:
+        points += _costs(found)
     return '\n'.join(
         textwrap.fill(
             point, _WIDTH, initial_indent='* ', subsequent_indent='  '
         )
         for point in points
     )
+
+
+def _costs(found: Assessment) -> list[str]:
+    def idle(cpus: int) -> str:
+        share = _percent(cpus, found.free.dedicated_cpus)
+        return f'{words.count(cpus, "CPU")} ({share})' if cpus else 'no CPU'
+
+    said = []
+    if any(each.key and each.fenced_at for each in found.flavors):
+        said.append(
+            f'The flavor keys below keep each new guest together, and would '
+            f'leave {idle(_totals(found)["fenced_with_keys"])} idle.'
+        )
+    if found.fenced_with_ccx is not None:
+        said.append(
+            f'A private L3 cache for every pinned guest would leave '
+            f'{idle(found.fenced_with_ccx)} idle.'
+        )
+    return said
 
 
 def _guests(found: Assessment) -> str:
@@ -228,7 +254,7 @@ def _free_space(free: assessment.FreeSpace) -> str:
 
 def _flavors(flavors: Sequence[assessment.FlavorAdvice]) -> str:
     table: list[list[object]] = [
-        ['flavor', 'guests', 'scattered', 'add', 'fenced', 'if ccx']
+        ['flavor', 'guests', 'scattered', 'key to add', 'fenced', 'if ccx']
     ]
     for each in flavors[:_MOST_FLAVORS_SHOWN]:
         table.append(
@@ -295,16 +321,12 @@ def _gaps(cloud: inventory.CloudSnapshot, found: Assessment) -> str:
     """Return the lines on the hosts that were not counted, or only in part."""
     known = found.hosts
     counts = {
-        'Hosts whose caches are unknown': sum(
-            host.caches_unknown for host in cloud.hosts
-        ),
-        'Hosts with no dedicated CPUs and no topology': sum(
-            not (host.layout or host.caches_unknown) for host in cloud.hosts
-        ),
+        'Hosts whose caches are unknown': len(cloud.hosts) - len(known),
         'Hosts that take no guests, left out of free space and moves': sum(
             bool(host.unavailable) for host in known
         ),
-        'Hosts without cpu_dedicated_set, left out of the same': sum(
+        'Hosts without cpu_dedicated_set, left out of free space and '
+        'moves': sum(
             not (host.unavailable or host.known_map.dedicated)
             for host in known
         ),

@@ -79,7 +79,8 @@ class Capacity(base.Lister):
         }
         text = '\n\n'.join(_text(*each) for each in tables.items() if each[1])
         if scopes != ['project']:
-            text += topologies.footnote(cloud, cloud.hosts)
+            note = 'Totals of stranded CPUs, CCDs and CCXs leave them out.'
+            text += topologies.footnote(cloud, cloud.hosts, note)
         return base.Report(
             text, [row for rows in tables.values() for row in rows]
         )

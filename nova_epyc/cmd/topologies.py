@@ -79,11 +79,13 @@ def advice(cloud: inventory.CloudSnapshot) -> list[str]:
 
 
 def footnote(
-    cloud: inventory.CloudSnapshot, shown: Iterable[inventory.ComputeNode]
+    cloud: inventory.CloudSnapshot,
+    shown: Iterable[inventory.ComputeNode],
+    *notes: str,
 ) -> str:
     """Return a report's last paragraph, if some hosts' caches are unknown."""
     unknown = sum(host.caches_unknown for host in shown)
     if not unknown:
         return ''
     said = f'The L3 domains of {words.count(unknown, "host")} are unknown (?).'
-    return '\n'.join(['', '', said, *advice(cloud)])
+    return '\n'.join(['', '', said, *notes, *advice(cloud)])

@@ -68,7 +68,7 @@ class FlavorAdvice(NamedTuple):
     guests: int
     #: The guests in more L3 domains than they need. None if none is pinned.
     scattered: int | None
-    #: The extra spec to add. None if the flavor has one, or if none would fit.
+    #: The extra spec to add. None if the flavor has one, or can take none.
     key: str | None
     #: The CPUs that all of the guests would fence with that key.
     fenced: int
@@ -96,6 +96,15 @@ class Assessment(NamedTuple):
     gains: Sequence[Gain]
     #: The size of the sample that the gains are scaled up from, if they are.
     sampled_hosts: int | None
+
+    @property
+    def fenced_with_ccx(self) -> int | None:
+        """Count what all pinned guests would fence with a private L3 each.
+
+        It is None if one of them would then not fit its host.
+        """
+        counts = [f.fenced_at[Level.CCX] for f in self.flavors if f.fenced_at]
+        return None if None in counts else sum(filter(None, counts))
 
     @property
     def worst_host(self) -> list[PinnedGuest]:
@@ -204,17 +213,19 @@ def _free_space(hosts: Sequence[inventory.ComputeNode]) -> FreeSpace:
 def _flavor_advice(
     hosts: Sequence[inventory.ComputeNode], pinned: Sequence[PinnedGuest]
 ) -> list[FlavorAdvice]:
-    by_flavor = collections.defaultdict(list)
+    # By name, since guests keep the copies of a flavor that they booted with.
+    by_name = collections.defaultdict(list)
     for each in pinned:
-        by_flavor[each.guest.flavor].append(each)
-    floating = collections.Counter(
-        guest.flavor
-        for host in hosts
-        for guest in _settled(host)
-        if not guest.assignment.pinned
-    )
-    found = [_pinned_advice(*each) for each in by_flavor.items()]
-    found += [_floating_advice(*each) for each in floating.items()]
+        by_name[each.guest.flavor.name].append(each)
+    floating = collections.defaultdict(list)
+    for host in hosts:
+        for guest in _settled(host):
+            if not guest.assignment.pinned:
+                floating[guest.flavor.name].append(guest)
+    found = [
+        *map(_pinned_advice, by_name.values()),
+        *map(_floating_advice, floating.values()),
+    ]
     return sorted(
         found,
         key=lambda each: (
@@ -225,15 +236,19 @@ def _flavor_advice(
     )
 
 
-def _floating_advice(flavor: inventory.Flavor, guests: int) -> FlavorAdvice:
-    name = vocabulary.L3_AFFINITY.name
+def _commonest_flavor(guests: Iterable[inventory.Guest]) -> inventory.Flavor:
+    counts = collections.Counter(guest.flavor for guest in guests)
+    return counts.most_common(1)[0][0]
+
+
+def _floating_advice(guests: Sequence[inventory.Guest]) -> FlavorAdvice:
+    flavor, name = _commonest_flavor(guests), vocabulary.L3_AFFINITY.name
     key = None if name in flavor.extra_specs else f'{name}=true'
-    return FlavorAdvice(flavor, guests, None, key, 0, {})
+    return FlavorAdvice(flavor, len(guests), None, key, 0, {})
 
 
-def _pinned_advice(
-    flavor: inventory.Flavor, guests: Sequence[PinnedGuest]
-) -> FlavorAdvice:
+def _pinned_advice(guests: Sequence[PinnedGuest]) -> FlavorAdvice:
+    flavor = _commonest_flavor(each.guest for each in guests)
     # Guests that ask alike on hosts that are alike would fence alike.
     alike: dict[Hashable, list[PinnedGuest]] = collections.defaultdict(list)
     for each in guests:
@@ -246,8 +261,9 @@ def _pinned_advice(
         fits = [one * many for one, many in counts if one is not None]
         fenced_at[level] = sum(fits) if len(fits) == len(counts) else None
     best = None
-    if not flavor.spec.pins_l3:
-        best = _suitable_level(fenced_at, len(guests) * flavor.vcpus)
+    if _needs_key(flavor):
+        vcpus = sum(each.guest.flavor.vcpus for each in guests)
+        best = _suitable_level(fenced_at, vcpus)
     return FlavorAdvice(
         flavor,
         len(guests),
@@ -258,19 +274,29 @@ def _pinned_advice(
     )
 
 
+def _needs_key(flavor: inventory.Flavor) -> bool:
+    """Tell whether a flavor lacks ``hw:l3_pinning``, and could take it."""
+    try:
+        # If only images pin its guests, the key would refuse other images.
+        _with_level(flavor, Level.THREAD).request()
+    except errors.FlavorError:
+        return False
+    return not flavor.spec.pins_l3
+
+
+def _with_level(flavor: inventory.Flavor, level: Level) -> inventory.Flavor:
+    specs = {**flavor.extra_specs, vocabulary.L3_PINNING.name: str(level)}
+    return dataclasses.replace(flavor, extra_specs=specs)
+
+
 def _fenced(pinned: PinnedGuest, level: Level) -> int | None:
     """Count what a guest would fence at a level, on its host when empty."""
-    host, flavor = pinned.host, pinned.guest.flavor
-    specs = {**flavor.extra_specs, vocabulary.L3_PINNING.name: str(level)}
-    flavor = dataclasses.replace(flavor, extra_specs=specs)
+    host, flavor = pinned.host, _with_level(pinned.guest.flavor, level)
     try:
         request = dataclasses.replace(pinned.guest, flavor=flavor).request()
     except errors.FlavorError:
         return None
-    empty = Ledger(
-        host.allocators.of(host.map_text or host.given_map),
-        [node.emptied() for node in host.nodes],
-    )
+    empty = Ledger(host.known_allocator, [n.emptied() for n in host.nodes])
     answer = empty.fit(request)
     return answer.fenced if isinstance(answer, Assignment) else None
 

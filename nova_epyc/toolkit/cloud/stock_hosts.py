@@ -218,11 +218,11 @@ def _sockets(host: inventory.ComputeNode) -> int | None:
 def kinds_without_topology(
     hosts: Iterable[inventory.ComputeNode],
 ) -> list[Kind]:
-    """Group the stock hosts whose caches are unknown, largest group first."""
+    """Group the stock hosts that lack a topology, largest group first."""
     stock = [host for host in hosts if host.map_text is None and host.nodes]
     alike = collections.defaultdict(list)
     for host in stock:
-        if host.caches_unknown:
+        if not host.layout:
             alike[_description(host)].append(host.name)
     kinds = []
     for description, names in alike.items():

@@ -108,9 +108,12 @@ class TopologyTest(test_cloud.TestCase):
     def test_the_advice_can_be_followed(self):
         kinds = {'c1': '1x7502', 'c2': '1x7543', 'c3': '1x7502'}
         kinds |= {'genoa-1': '1x9354', 'genoa-2': '1x9354'}
-        cloud = self.saved(
-            *(stock(test_cloud.host(n, part=p)) for n, p in kinds.items())
-        )
+        hosts = [stock(test_cloud.host(n, part=p)) for n, p in kinds.items()]
+        # One kind has no dedicated CPUs, and still matches the pattern '*'.
+        [node] = hosts[1].nodes
+        node = node._replace(dedicated=0, free=0)
+        hosts[1] = dataclasses.replace(hosts[1], nodes=(node,))
+        cloud = self.saved(*hosts)
         page = self.text('assess', cloud)
         self.assertIn('2 hosts: AMD EPYC-Rome, 1 NUMA node, 64 CPUs', page)
         options = [
@@ -197,6 +200,7 @@ class AssessTest(test_cloud.TestCase):
             'stranded_cpus': 22,
             'ccds': 3,
             'free_ccds': 0,
+            'fenced_with_ccx': 6,
             'worst_host': 'a',
         }
         self.assertEqual(expected, {k: found['all'][k] for k in expected})
@@ -230,6 +234,26 @@ class AssessTest(test_cloud.TestCase):
                 found['one']['fenced:auto'],
                 found['f']['key'],
             ),
+        )
+
+    def test_one_row_for_each_name_and_no_key_that_would_refuse_boots(self):
+        host = scattered('a')
+        wide, tight, other = host.guests
+        specs = {**tight.flavor.extra_specs, 'hw:watchdog_action': 'reset'}
+        edited = dataclasses.replace(tight.flavor, extra_specs=specs)
+        guests = (
+            wide,
+            dataclasses.replace(tight, flavor=edited),
+            dataclasses.replace(
+                other,
+                flavor=dataclasses.replace(other.flavor, extra_specs={}),
+                image=(('hw_cpu_policy', 'dedicated'),),
+            ),
+        )
+        found = self.assess(stock(dataclasses.replace(host, guests=guests)))
+        self.assertEqual(
+            [(2, 'hw:l3_pinning=ccx'), (1, None)],
+            [(found[n]['guests'], found[n]['key']) for n in ('big', 'small')],
         )
 
     def test_the_gain_is_what_defragment_plans_after_adoption(self):
