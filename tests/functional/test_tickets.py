@@ -128,6 +128,10 @@ class DeviceTest(TestCase):
         self.assertEqual(
             2, self.fits(f'{anywhere},hw:pci_numa_affinity_policy=preferred')
         )
+        by_image = '--image-property=hw_pci_numa_affinity_policy=preferred'
+        flavor = f'--flavor={anywhere},name=x'
+        [row] = self.rows('capacity', '--scope=cloud', flavor, by_image)
+        self.assertEqual(2, row['fits:x'])
         holder = self.active(large)
         self.assertEqual(
             {'devices': 'pci-or-network-affinity', 'none': 'free-pci-devices'},

@@ -105,7 +105,7 @@ class ContradictionTest(base.TestCase):
         self.assertEqual('ACTIVE', self.settled(server)['status'])
 
 
-class EstateTest(shell.Mixin, base.TestCase):
+class StoredTypoTest(shell.Mixin, base.TestCase):
     """Flavors and guests that got their typos from stock Nova."""
 
     def setUp(self):

@@ -48,15 +48,23 @@ class DeviceRequest(NamedTuple):
 
 
 def requests(
-    extra_specs: Mapping[str, str], aliases: Mapping[str, DeviceRequest]
+    extra_specs: Mapping[str, str],
+    aliases: Mapping[str, DeviceRequest],
+    image_policy: str | None = None,
 ) -> tuple[DeviceRequest, ...] | None:
     """Return a flavor's PCI requests, or None if it names an unknown alias.
 
+    :param image_policy: The image's ``hw_pci_numa_affinity_policy``.
     :raises FlavorError: if the flavor's PCI keys cannot be read.
     """
     if ALIAS_KEY not in extra_specs:
         return ()
-    policy = extra_specs.get('hw:pci_numa_affinity_policy')
+    policy = extra_specs.get('hw:pci_numa_affinity_policy') or image_policy
+    if image_policy and image_policy != policy:
+        raise errors.FlavorError(
+            f'hw:pci_numa_affinity_policy is {policy}, and the image asks for '
+            f'{image_policy}'
+        )
     if policy and policy not in POLICIES:
         raise errors.FlavorError(
             f'hw:pci_numa_affinity_policy must be one of '

@@ -28,6 +28,7 @@ _IMAGE_PROPERTIES = (
     'hw_firmware_type',
     'hw_maxphysaddr_bits',
     'hw_maxphysaddr_mode',
+    'hw_pci_numa_affinity_policy',
     'hw_viommu_model',
     'os_distro',
     'os_type',

@@ -19,11 +19,14 @@ from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.core.ledger import Ledger
 from nova_epyc.toolkit.cloud import inventory
 
+# These are followed through a host's barred flavors, which go by name.
+_SPECS_FILTER = 'AggregateInstanceExtraSpecsFilter'
+_NAME_FILTER = 'AggregateTypeAffinityFilter'
 # The filters that are followed, apart from the keys that are listed below.
 _KNOWN_FILTERS = frozenset(
     {
-        'AggregateInstanceExtraSpecsFilter',
-        'AggregateTypeAffinityFilter',
+        _SPECS_FILTER,
+        _NAME_FILTER,
         'AllHostsFilter',
         'AvailabilityZoneFilter',
         'ComputeCapabilitiesFilter',
@@ -55,15 +58,28 @@ UNFOLLOWED_SPECS = (
     'hw:virtio_packed_ring',
     'os:secure_boot',
     # ComputeCapabilitiesFilter reads these even without its scope.
+    'hw:maxphysaddr_bits',
+    'cell_uuid',
+    'cpu_allocation_ratio',
+    'cpu_info',
+    'disk_allocation_ratio',
+    'disk_mb_used',
+    'failed_builds',
     'free_disk_mb',
     'free_ram_mb',
     'host',
+    'host_ip',
     'hypervisor_hostname',
     'hypervisor_type',
     'hypervisor_version',
+    'nodename',
     'num_instances',
     'num_io_ops',
+    'ram_allocation_ratio',
+    'supported_instances',
+    'total_usable_disk_gb',
     'total_usable_ram_mb',
+    'uuid',
     'vcpus_total',
     'vcpus_used',
 )
@@ -108,7 +124,14 @@ def unfollowed_checks(
     """Return the filters, options and keys that a snapshot cannot follow."""
     found = [name for name in cloud.filters if name not in _KNOWN_FILTERS]
     found += cloud.scheduler_options
+    judged = {flavor.name for flavor in cloud.flavors}
     for flavor in flavors:
+        if _SPECS_FILTER in cloud.filters and (
+            flavor.outdated or flavor.name not in judged
+        ):
+            found.append(f'{_SPECS_FILTER} for {flavor.name}')
+        if _NAME_FILTER in cloud.filters and flavor.name not in judged:
+            found.append(f'{_NAME_FILTER} for {flavor.name}')
         found += [
             key
             for key in flavor.extra_specs

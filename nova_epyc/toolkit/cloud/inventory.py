@@ -64,6 +64,9 @@ class Flavor:
     aliases: Mapping[str, pci.DeviceRequest] = dataclasses.field(
         default_factory=dict, compare=False, repr=False
     )
+    #: For a guest's copy, whether the keys that aggregates match have since
+    #: been changed in the cloud's flavor of the same name.
+    outdated: bool = False
 
     def request(
         self, image: Image = (), volume_backed: bool = False
@@ -80,7 +83,8 @@ class Flavor:
                 dict(image),
                 self._disk_gib(volume_backed),
             )
-            devices = pci.requests(self.extra_specs, self.aliases)
+            policy = dict(image).get('hw_pci_numa_affinity_policy')
+            devices = pci.requests(self.extra_specs, self.aliases, policy)
         except errors.FlavorError as error:
             raise errors.FlavorError(f'flavor {self.name}: {error}') from None
         return dataclasses.replace(asked, device_requests=devices or ())

@@ -140,6 +140,7 @@ class Version3Test(TestCase):
             knows_locks=True,
         )
         self.assert_holds(host.guests[0], name='web', locked=True)
+        self.assertTrue(cloud.unplaced[0].flavor.outdated)
         self.assert_holds(
             cloud.unplaced[0],
             group=('h', 'soft-anti-affinity', 1),

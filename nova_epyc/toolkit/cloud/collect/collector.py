@@ -45,6 +45,8 @@ _AGGREGATE_FILTERS = (
     aggregate_instance_extra_specs.AggregateInstanceExtraSpecsFilter,
     type_filter.AggregateTypeAffinityFilter,
 )
+# It outlasts a service's enabling if nova-compute missed the call.
+_DISABLED_TRAIT = 'COMPUTE_STATUS_DISABLED'
 # An evacuation is a rebuild.
 _MOVING_TASKS = ('migrating', 'resize_', 'rebuild')
 
@@ -223,7 +225,11 @@ class _Reader:
         self._allocators = allocators
         # Guests of one flavor store the same text.
         self._flavors_of = functools.cache(
-            functools.partial(records.flavors, aliases=self.aliases)
+            functools.partial(
+                records.flavors,
+                aliases=self.aliases,
+                bootable={each.name: each for each in self.flavors},
+            )
         )
 
     def host(
@@ -269,16 +275,19 @@ class _Reader:
         service = cell.services.get(row.host)
         aggregates = self._aggregates.get(row.host, [])
         zones = (each.metadata.get('availability_zone') for each in aggregates)
+        provider_tree = providers.tree_of(tree, row.uuid, totals)
         return inventory.ComputeNode(
             name=row.host or row.hypervisor_hostname,
             nodes=nodes,
             map_text=json.loads(row.stats or '{}').get(hostmap.STATS_KEY),
-            provider_tree=providers.tree_of(tree, row.uuid, totals),
+            provider_tree=provider_tree,
             guests=here,
             node=row.hypervisor_hostname,
             cell=_name_of(mapping),
             zone=next(filter(None, zones), CONF.default_availability_zone),
-            unavailable=self._unavailable(row.host, mapping, service),
+            unavailable=self._unavailable(
+                row.host, mapping, service, provider_tree.own_traits
+            ),
             barred_flavors=self._barred_flavors(aggregates),
             allocators=self._allocators,
             devices=Devices(pools, sockets),
@@ -294,7 +303,9 @@ class _Reader:
             processor=records.processor(row.cpu_info, stored),
         )
 
-    def _unavailable(self, host: str, cell: Any, service: Any) -> str | None:
+    def _unavailable(
+        self, host: str, cell: Any, service: Any, traits: frozenset[str]
+    ) -> str | None:
         if service is None:
             return 'it has no compute service'
         if service.disabled:
@@ -303,6 +314,8 @@ class _Reader:
             {**service._asdict(), 'topic': 'compute', 'updated_at': None}
         ):
             return 'its compute service is down'
+        if _DISABLED_TRAIT in traits:
+            return f'it has the trait {_DISABLED_TRAIT} in Placement'
         if cell.disabled:
             return 'its cell is disabled'
         if host not in self._mapped:

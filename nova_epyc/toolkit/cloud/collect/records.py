@@ -6,6 +6,7 @@ tool must not do, and take minutes over a large cloud.
 """
 
 from collections.abc import Mapping
+import dataclasses
 import json
 import math
 import re
@@ -73,14 +74,38 @@ def flavor(
     )
 
 
-def flavors(text: str, aliases: Mapping[str, pci.DeviceRequest]) -> Flavors:
+def flavors(
+    text: str,
+    aliases: Mapping[str, pci.DeviceRequest],
+    bootable: Mapping[str, Any],
+) -> Flavors:
+    """Read a guest's copies of its flavors.
+
+    :param bootable: Nova's present flavors, by name.
+    """
+
+    def copy(primitive: Any) -> inventory.Flavor:
+        own = fields(primitive)
+        now = bootable.get(own['name'], own)
+        outdated = _aggregate_specs(own) != _aggregate_specs(now)
+        return dataclasses.replace(flavor(own, aliases), outdated=outdated)
+
     stored = json.loads(text)
-    current = flavor(fields(stored['cur']), aliases)
+    current = copy(stored['cur'])
     old, new = (
-        flavor(fields(stored[key]), aliases) if stored.get(key) else current
+        copy(stored[key]) if stored.get(key) else current
         for key in ('old', 'new')
     )
     return Flavors(old, new, current)
+
+
+def _aggregate_specs(stored: Any) -> dict[str, str]:
+    """Return the specs that ``AggregateInstanceExtraSpecsFilter`` reads."""
+    return {
+        key: value
+        for key, value in (stored.get('extra_specs') or {}).items()
+        if ':' not in key or key.startswith('aggregate_instance_extra_specs:')
+    }
 
 
 def cells(topology: Any) -> tuple[AssignedCell, ...]:
