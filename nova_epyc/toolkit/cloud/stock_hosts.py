@@ -220,17 +220,18 @@ def kinds_without_topology(
 ) -> list[Kind]:
     """Group the stock hosts that lack a topology, largest group first."""
     stock = [host for host in hosts if host.map_text is None and host.nodes]
+    kind_of = {host.name: _description(host) for host in stock}
     alike = collections.defaultdict(list)
     for host in stock:
         if not host.layout:
-            alike[_description(host)].append(host.name)
+            alike[kind_of[host.name]].append(host.name)
     kinds = []
     for description, names in alike.items():
         prefix = os.path.commonprefix(names)  # noqa: RUF071
         pattern = glob.escape(prefix) + '*' * (len(names) > 1)
-        matched = fnmatch.filter([host.name for host in stock], pattern)
+        matched = fnmatch.filter(kind_of, pattern)
         # Of several sources for one pattern, a host takes the one that agrees.
-        if len(matched) > len(names):
+        if any(kind_of[name] != description for name in matched):
             pattern = '*'
         kinds.append(Kind(description, names, pattern))
     return sorted(kinds, key=lambda kind: -len(kind.hosts))
