@@ -33,6 +33,8 @@ _GAP, _STEP = 1.25, 1.6
 _WIDEST_LEVEL = 3
 # A level is near below _NEAR of memory's time, and far above _FAR of it.
 _NEAR, _FAR = 0.68, 0.78
+# The one large L3 of another vendor's socket can be nearly as slow as memory.
+_FAR_UNLESS_AMD = 1.0
 # Memory's time for a CSV file that has no step. Few servers are faster.
 _FAST_MEMORY_NS = 90
 # A step from a core's threads that is higher than this may leave the L3.
@@ -133,7 +135,7 @@ def _near_limit(run: ProbeRun, cores: Collection[Mask]) -> float:
     """Return the latency below which two CPUs share an L3."""
     levels = _levels(run)
     if run.memory_ns:
-        near = _levels_faster_than_memory(levels, run.memory_ns)
+        near = _levels_faster_than_memory(levels, run.memory_ns, run.amd)
     else:
         near = 1 + _begins_with_threads(run, levels, cores)
         if near == len(levels) and (
@@ -159,11 +161,12 @@ def _near_limit(run: ProbeRun, cores: Collection[Mask]) -> float:
 
 
 def _levels_faster_than_memory(
-    levels: Sequence[Sequence[float]], memory_ns: float
+    levels: Sequence[Sequence[float]], memory_ns: float, amd: bool
 ) -> int:
+    far = _FAR if amd else _FAR_UNLESS_AMD
     medians = list(map(_median, levels))
     for ns in medians:
-        if _NEAR < ns / memory_ns < _FAR:
+        if _NEAR < ns / memory_ns < far:
             raise NoAnswerError(
                 f'{ns:.0f} ns between CPUs is neither clearly faster than '
                 f'memory, at {memory_ns:.0f} ns, nor as slow'

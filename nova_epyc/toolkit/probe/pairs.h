@@ -221,13 +221,25 @@ static void pin(long process, int cpu)
     mask[cpu / 64] = 0;
 }
 
+/* Return the first four letters of the name in a leaf of CPUID. */
+static unsigned cpuid_name(unsigned leaf)
+{
+    unsigned name, c = 0, d;
+
+    __asm__("cpuid" : "+a"(leaf), "=b"(name), "+c"(c), "=d"(d));
+    return name;
+}
+
 /* Return whether QEMU emulates the CPU. It then calls itself "TCGT...". */
 static int is_emulated(void)
 {
-    unsigned leaf = 0x40000000, name, c = 0, d;
+    return cpuid_name(0x40000000) == 0x54474354;
+}
 
-    __asm__("cpuid" : "+a"(leaf), "=b"(name), "+c"(c), "=d"(d));
-    return name == 0x54474354;
+/* Return whether the CPU's vendor is "AuthenticAMD". */
+static inline int is_amd(void)
+{
+    return cpuid_name(0) == 0x68747541;
 }
 
 /* The partner */

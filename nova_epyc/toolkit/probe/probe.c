@@ -132,6 +132,8 @@ int main(void)
 {
     put("nova-epyc probe 1\nemulated ");
     put_integer(is_emulated());
+    put("\namd ");
+    put_integer(is_amd());
     find_cpus();
     if (cpu_count < 2)
         fail("the probe needs two CPUs, and may use only one");

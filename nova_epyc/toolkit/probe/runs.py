@@ -30,6 +30,8 @@ class ProbeRun:
     #: How many samples failed because the two CPUs did not run together.
     lost: int = 0
     emulated: bool = False
+    #: Whether the CPU is known to be AMD's.
+    amd: bool = False
     #: The time to read from memory. A CSV file has none.
     memory_ns: float | None = None
     #: How long the run took. A CSV file does not say.
@@ -59,14 +61,15 @@ def _parse_output(lines: Sequence[str]) -> ProbeRun:
     samples = collections.defaultdict(list)
     cpus: dict[str, int] = {}
     memory = []
-    lost, emulated, seconds = 0, False, None
+    flags = {'emulated': False, 'amd': False}
+    lost, seconds = 0, None
     for line in filter(str.strip, lines):
         try:
             match line.split():
                 case ['error', *reason]:
                     raise errors.InputError(' '.join(reason)[:200])
-                case ['emulated', '0' | '1' as flag]:
-                    emulated = flag == '1'
+                case [name, '0' | '1' as flag] if name in flags:
+                    flags[name] = flag == '1'
                 case ['cpus', *names] if not cpus and len(names) <= MAX_CPUS:
                     cpus = {n: range(MAX_CPUS).index(int(n)) for n in names}
                 case ['memory', ns]:
@@ -92,7 +95,8 @@ def _parse_output(lines: Sequence[str]) -> ProbeRun:
         sorted(set(cpus.values())),
         dict(samples),
         lost,
-        emulated,
+        emulated=flags['emulated'],
+        amd=flags['amd'],
         # Noise can only make a read slower.
         memory_ns=min(filter(None, memory)),
         seconds=seconds,
@@ -107,9 +111,11 @@ def _parse_csv(text: str) -> ProbeRun:
         )
     # A full matrix has a row for CPU 0; in a lower triangle that row is empty.
     full = len(rows) > 1 and len(rows[0][1]) == len(rows[1][1])
+    # Its diagonal is filled in every row, or in none.
+    width = len(rows) - (len(rows[0][1]) < len(rows))
     samples = {}
     for cpu, (line, values) in enumerate(rows, 0 if full else 1):
-        if len(values) not in ((len(rows) - 1, len(rows)) if full else (cpu,)):
+        if len(values) != (width if full else cpu):
             raise errors.InputError(
                 f'line {line} has {len(values)} numbers, which does not fit '
                 f'the row of CPU {cpu} in a lower triangle or a full matrix'
@@ -159,6 +165,11 @@ def _without_labels(
     header = rows[0][1] if rows else []
     if len(header) > 1 and header == list(range(len(header))):
         rows = rows[1:]
+    elif len(header) > 2 and header == list(range(1, len(header) + 1)):
+        raise errors.InputError(
+            f'line {rows[0][0]} numbers the CPUs from 1; number them from 0, '
+            f'as Linux does'
+        )
     if all(values[0] == cpu for cpu, (_, values) in enumerate(rows)):
         return [(line, values[1:]) for line, values in rows if values[1:]]
     return rows

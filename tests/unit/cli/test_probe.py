@@ -60,7 +60,7 @@ class Model:
     def output(self, passes=5, before_pass=lambda number: None):
         cpus = range(len(self.cores))
         lines = [
-            'nova-epyc probe 1\nemulated 0\nmemory 115',
+            'nova-epyc probe 1\nemulated 0\namd 1\nmemory 115',
             f'cpus {" ".join(map(str, cpus))}',
         ]
         for number in range(passes):
@@ -143,6 +143,11 @@ class GroupsTest(TestCase):
         self.assert_refuses('one L3 or none', Model(range(4), 1).csv())
         unclear = Model(range(4), 1, far=84).output()
         self.assert_refuses('neither clearly faster than memory', unclear)
+
+    def test_a_slow_l3_of_another_vendor_is_not_taken_for_several(self):
+        output = Model(range(4), 1, far=100).output()
+        self.assertEqual(list('0123'), self.cpus(output))
+        self.assert_refuses('neither', output.replace('amd 1', 'amd 0'))
 
     def test_small_l3s_are_not_taken_for_cores(self):
         one_core = Model(smt(20), 1)
@@ -271,6 +276,8 @@ class FilesTest(TestCase):
             ('line 3 has 2 numbers', '20\n20,20\n20,20\n'),
             ("line 3: '-5' is not", '20\n20,20\n20,-5,20\n'),
             ('latency of 0', '20\n20,0\n'),
+            ('line 3 has 2 numbers', '9,20,90\n20,9,90\n,90,9\n'),
+            ('CPUs from 1', ',1,2,3\n1,,20,90\n2,20,,90\n3,90,90,\n'),
             ('limit is 2048', '5,' * 3000),
             ('cut short', saved[: saved.index('end')]),
             ("'0 7 1' is not a line", saved.replace('0 1 24.100', '0 7 1')),
@@ -302,6 +309,8 @@ class ProgramTest(TestCase):
         run = runs.parse(output)
         self.assertEqual(sorted(os.sched_getaffinity(0)), run.cpus)
         self.assertLess(10, run.memory_ns)
+        cpuinfo = pathlib.Path('/proc/cpuinfo').read_text()
+        self.assertEqual('AuthenticAMD' in cpuinfo, run.amd)
         self.assertIn(b'% measured', os.read(terminal, 100))
 
     def test_two_cpus_that_are_one_give_no_answer(self):
@@ -335,6 +344,8 @@ class ProgramTest(TestCase):
             #define find_cpus() for (; cpu_count < 512; cpu_count++) \\
                 cpus[cpu_count] = cpu_count
             #define memory_latency() 115
+            #define is_amd() 1
+            #define is_emulated() 0
             #define now() clock_ns
             #define pin(process, cpu)
             #define start_partner()
