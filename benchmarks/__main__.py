@@ -27,6 +27,7 @@ SECTIONS = (
     'races',
     'affinity',
     'balancer',
+    'sharing',
 )
 #: These boot guests, which a one-process cloud does far faster on eventlet.
 ON_EVENTLET = ('rest', 'races')
