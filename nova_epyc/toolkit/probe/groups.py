@@ -35,10 +35,11 @@ _WIDEST_LEVEL = 3
 _NEAR, _FAR = 0.68, 0.78
 # The one large L3 of another vendor's socket can be nearly as slow as memory.
 _FAR_UNLESS_AMD = 1.0
-# Memory's time for a CSV file that has no step. Few servers are faster.
-_FAST_MEMORY_NS = 90
-# A step from a core's threads that is higher than this may leave the L3.
-_HIGHEST_THREAD_STEP = 8
+# Memory's time for a CSV file, which gives none. Few servers are faster.
+_FAST_MEMORY_NS = 85
+# A step from a core's threads stays in the L3 if it is below the first of
+# these, and may leave it if it is above the second.
+_USUAL_THREAD_STEP, _HIGHEST_THREAD_STEP = 4, 8
 # The share of samples, or of pairs, that noise may spoil.
 _TOLERANCE = 0.1
 _LEAST_SAMPLES = 3
@@ -138,14 +139,7 @@ def _near_limit(run: ProbeRun, cores: Collection[Mask]) -> float:
         near = _levels_faster_than_memory(levels, run.memory_ns, run.amd)
     else:
         near = 1 + _begins_with_threads(run, levels, cores)
-        if near == len(levels) and (
-            _median(levels[-1]) > _NEAR * _FAST_MEMORY_NS
-        ):
-            raise NoAnswerError(
-                f'the latencies have no step after {_median(levels[-1]):.0f} '
-                f'ns, so the cores share either one L3 or none; a run of the '
-                f'probe itself can tell'
-            )
+        _check_l3_level(run, levels, near - 1)
     for level in levels[: near + 1]:
         low, high = level[len(level) // 10], level[len(level) * 9 // 10]
         if high > _WIDEST_LEVEL * low:
@@ -191,6 +185,27 @@ def _begins_with_threads(
             f'of the probe itself can tell'
         )
     return True
+
+
+def _check_l3_level(
+    run: ProbeRun, levels: Sequence[Sequence[float]], number: int
+) -> None:
+    """Refuse to take a level of a CSV file for the L3 if it may be memory."""
+    ns = _median(levels[number])
+    if number == len(levels) - 1:
+        doubtful = ns > _NEAR * _FAST_MEMORY_NS
+    else:
+        just_above_threads = (
+            number
+            and 2 * len(levels[0]) == len(run.cpus)
+            and ns < _USUAL_THREAD_STEP * _median(levels[0])
+        )
+        doubtful = ns > _FAST_MEMORY_NS and not just_above_threads
+    if doubtful:
+        raise NoAnswerError(
+            f'CPUs that are {ns:.0f} ns apart may share one L3 or none; a run '
+            f'of the probe itself can tell'
+        )
 
 
 def _connected(cpus: Iterable[int], pairs: Iterable[Pair]) -> list[Mask]:

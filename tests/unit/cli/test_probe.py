@@ -119,7 +119,7 @@ class GroupsTest(TestCase):
             cores = [*range(per_l3 * pick.randint(2, 5))] * pick.randint(1, 2)
             pick.shuffle(cores)
             model = Model(cores, per_l3, seed)
-            for text in model.csv(pick.uniform(0.5, 5)), model.output(3):
+            for text in model.csv(pick.uniform(0.5, 3)), model.output(3):
                 found = groups.find(runs.parse(text))
                 self.assertEqual(
                     model.groups(),
@@ -144,6 +144,13 @@ class GroupsTest(TestCase):
         unclear = Model(range(4), 1, far=84).output()
         self.assert_refuses('neither clearly faster than memory', unclear)
 
+    def test_a_socket_is_not_taken_for_an_l3(self):
+        scattered = Model([0, 4, 8, 16, 20], 4)
+        self.assertEqual(list('01234'), self.cpus(scattered.output()))
+        self.assert_refuses('one L3 or none', scattered.csv())
+        slow = Model(smt(16), 4)
+        self.assertEqual(slow.groups(), self.cpus(slow.csv(scale=5)))
+
     def test_a_slow_l3_of_another_vendor_is_not_taken_for_several(self):
         output = Model(range(4), 1, far=100).output()
         self.assertEqual(list('0123'), self.cpus(output))
@@ -155,6 +162,7 @@ class GroupsTest(TestCase):
         self.assert_refuses('may have an L3 of its own', one_core.csv())
         two_cores = Model(range(32), 2)
         self.assertEqual(two_cores.groups(), self.cpus(two_cores.output()))
+        self.assert_refuses('one L3 or none', two_cores.csv())
         self.assertEqual(
             two_cores.groups(),
             self.cpus(two_cores.csv(), '--topology=2x7302:nosmt'),
