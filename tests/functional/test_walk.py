@@ -2,14 +2,24 @@
 """A short random walk. ``python -m tests.soak`` runs a long one."""
 
 from tests.walk import faults
+from tests.walk import flavors
 from tests.walk import fleet
 from tests.walk import leaks
+from tests.walk import promises
 from tests.walk import steps
 from tests.walk import walker
 
 _SEED = 4
-#: Under a minute of CPU.
-_MOST_STEPS = 55
+#: With the end of the walk, under a minute of CPU.
+_MOST_STEPS = 64
+_EVENTS = (
+    "an image's cells are given",
+    "an image's cells are not given",
+    'resize across Nova cells',
+    'cold-migrate across Nova cells',
+    'confirm across Nova cells',
+    'revert across Nova cells',
+)
 
 
 class WalkTest(fleet.Fleet):
@@ -18,8 +28,9 @@ class WalkTest(fleet.Fleet):
 
         def missing():
             struck = {fault.split()[0] for fault in walk.counts['faults']}
-            return {*steps.KINDS, *faults.KINDS} - {
+            return {*steps.KINDS, *faults.KINDS, *_EVENTS} - {
                 *walk.counts['steps'],
+                *walk.counts['events'],
                 *struck,
             }
 
@@ -30,6 +41,12 @@ class WalkTest(fleet.Fleet):
         # A change to nova-epyc changes the path, and a few kinds need luck.
         self.assertLessEqual(len(missing()), 3, missing())
         self.assertIn('no room', ' '.join(walk.counts['refusals']))
+        for event in (
+            'backout check lists the cells',
+            'hard-reboot on stock Nova',
+            'live-migrate of chosen cells on stock Nova',
+        ):
+            self.assertIn(event, walk.counts['events'])
 
 
 class StockLeakTest(fleet.StockFleet):
@@ -40,7 +57,7 @@ class StockLeakTest(fleet.StockFleet):
         self.walk = walker.Walk(self, _SEED)
 
     def _create(self, name, host, group=None):
-        flavor = next(each for each in self.FLAVORS if each.name == name)
+        flavor = flavors.named(name, self.FLAVORS)
         made = self.create(self.flavor_ids[flavor], host=host, group=group)
         self.walk.send([])
         return made['id']
@@ -67,6 +84,38 @@ class StockLeakTest(fleet.StockFleet):
         self.assertIn('GroupAffinityViolation', self.log)
         self.assertIn('pins and fences', self._leaks('milan', audited=False))
         self.assertEqual('', self._leaks('milan', audited=True))
+
+    def test_a_migration_between_cells_keeps_its_source(self):
+        self.allow_cross_cell(True)
+        guest = self._create('pinned', 'rome')
+        self._act(guest, 'migrate', host='far')
+        self._act(guest, 'confirmResize')
+
+        self.assertIn('pins and fences', self._leaks('rome', audited=False))
+        self.assertEqual('', self._leaks('rome', audited=True))
+        # So the walk sends no such guest to a stock host in another cell.
+        self.assertIn(
+            'fail closed: 0 vCPUs are pinned (guest on far)',
+            list(promises.broken(self.hosts, self.walk.books)),
+        )
+
+    def test_an_audit_fails_during_a_resize_on_one_host(self):
+        # So the walk audits no host meanwhile.
+        guest = self._create('pinned-gpu', 'gpus')
+        manager = self.computes['gpus'].manager
+        finish = manager.finish_resize
+
+        def audit_and_finish(*args, **kwargs):
+            self.audit('gpus')
+            finish(*args, **kwargs)
+
+        manager.finish_resize = audit_and_finish
+        for host in self.hosts.keys() - {'gpus'}:
+            self.force_down(host, True)
+        larger = self.flavor_ids[flavors.named('pinned', self.FLAVORS)]
+        self._act(guest, 'resize', flavorRef=larger)
+
+        self.assertIn('CPUPinningInvalid', self.log)
 
     def test_a_shelve_after_a_failed_move_keeps_its_devices(self):
         guest = self._create('pinned-gpu', 'milan')

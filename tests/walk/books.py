@@ -10,6 +10,7 @@ from placement import db_api
 
 from tests import oracle
 from tests.walk import flavors
+from tests.walk import images
 
 _GIB_IN_KIB = 1024 * 1024
 _ALLOCATIONS = """
@@ -29,6 +30,7 @@ class Holding:
     consumer: str
     host: str
     flavor: flavors.Flavor
+    cells: tuple
     #: The host node of each cell.
     nodes: tuple
     #: Pairs of a vCPU and its CPU.
@@ -46,6 +48,7 @@ class Guest:
     uuid: str
     name: str
     flavor: flavors.Flavor
+    image: images.Image
     state: str
     task: str | None
     host: str | None
@@ -53,6 +56,16 @@ class Guest:
     group: str | None
     #: Whether it has a migration context, and no resize to end.
     half_moved: bool
+    #: The name of its Nova cell.
+    nova_cell: str
+    #: Whether its unconfirmed resize came from another Nova cell.
+    crossed: bool
+    #: Its NUMA cells, which a shelved guest keeps.
+    cells: tuple
+    #: The sockets, cores and threads that Nova has recorded.
+    shape: tuple | None
+    #: The id of its snapshot, if it is shelved.
+    snapshot: str | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +82,8 @@ class Ledger:
     pinned: set
     #: The huge pages in use on each node.
     pages: dict
+    #: The MiB in use on each node.
+    memory: dict
     devices: list
     #: The free devices that the scheduler is told of.
     devices_offered: int
@@ -79,14 +94,13 @@ class Ledger:
 class Books:
     def __init__(self, fleet):
         self._flavors = {str(v): k for k, v in fleet.flavor_ids.items()}
-        self.guests, self.holdings = {}, []
-        cell0, cell1 = (self._cell(fleet, name) for name in ('cell0', 'cell1'))
-        for instance in (*_instances(cell0), *_instances(cell1)):
-            self._add(instance)
-        self.ledgers = {
-            node.host: _ledger(fleet, cell1, node)
-            for node in objects.ComputeNodeList.get_all(cell1)
-        }
+        self.guests, self.holdings, self.ledgers = {}, [], {}
+        cells = {name: self._cell(fleet, name) for name in fleet.cell_mappings}
+        for name, cell in cells.items():
+            for instance in _instances(cell):
+                self._add(instance, name, cells.values())
+            for node in objects.ComputeNodeList.get_all(cell):
+                self.ledgers[node.host] = _ledger(fleet, cell, node)
 
     @staticmethod
     def _cell(fleet, name):
@@ -97,17 +111,32 @@ class Books:
     def on(self, host):
         return [each for each in self.holdings if each.host == host]
 
-    def _add(self, instance):
+    def holding(self, uuid):
+        """Return what a guest has on its present host, if it has one."""
+        return next((h for h in self.holdings if h.consumer == uuid), None)
+
+    def _add(self, instance, nova_cell, all_cells):
+        move, migration = instance.migration_context, None
+        if instance.vm_state == 'resized':
+            migration = objects.Migration.get_by_id(
+                instance._context, move.migration_id
+            )
+        shape = instance.vcpu_model and instance.vcpu_model.topology
         guest = self.guests[instance.uuid] = Guest(
             instance.uuid,
             instance.display_name,
             self._flavors[instance.flavor.flavorid],
+            _image(instance),
             instance.vm_state,
             instance.task_state,
             instance.host,
             instance.display_description or None,
-            bool(instance.migration_context)
-            and instance.vm_state != 'resized',
+            half_moved=bool(move and not migration),
+            nova_cell=nova_cell,
+            crossed=bool(migration and migration.cross_cell_move),
+            cells=_cells(instance.numa_topology),
+            shape=shape and (shape.sockets, shape.cores, shape.threads),
+            snapshot=instance.system_metadata.get('shelved_image_id'),
         )
         if guest.host:
             self._hold(
@@ -117,17 +146,21 @@ class Books:
                 instance.flavor,
                 instance.numa_topology,
             )
-        if guest.state == 'resized':
-            move = instance.migration_context
-            migration = objects.Migration.get_by_id(
-                instance._context, move.migration_id
-            )
+        if migration:
+            topology = move.old_numa_topology
+            if guest.crossed:
+                # The source counts a hidden copy of the guest, in its cell.
+                (topology,) = (
+                    copy.numa_topology
+                    for cell in all_cells
+                    for copy in _instances(cell, hidden=True, uuid=guest.uuid)
+                )
             self._hold(
                 guest,
                 migration.uuid,
                 migration.source_compute,
                 instance.old_flavor,
-                move.old_numa_topology,
+                topology,
             )
 
     def _hold(self, guest, consumer, host, flavor, topology):
@@ -138,6 +171,7 @@ class Books:
                 consumer,
                 host,
                 self._flavors[flavor.flavorid],
+                _cells(topology),
                 tuple(cell.id for cell in cells),
                 frozenset(
                     pin for c in cells for pin in (c.cpu_pinning or {}).items()
@@ -149,13 +183,36 @@ class Books:
         )
 
 
-def _instances(cell):
+def _cells(topology):
+    return tuple(
+        flavors.Cell(frozenset(cell.total_cpus), cell.memory)
+        for cell in (topology.cells if topology else ())
+    )
+
+
+def _image(instance):
+    return images.Image.of(
+        {
+            name.removeprefix('image_'): value
+            for name, value in instance.system_metadata.items()
+            if name.startswith('image_hw_')
+        }
+    )
+
+
+def _instances(cell, **filters):
     return objects.InstanceList.get_by_filters(
         cell,
-        {'deleted': False},
+        {'deleted': False, **filters},
         sort_key='id',
         sort_dir='asc',
-        expected_attrs=['flavor', 'migration_context', 'numa_topology'],
+        expected_attrs=[
+            'flavor',
+            'migration_context',
+            'numa_topology',
+            'system_metadata',
+            'vcpu_model',
+        ],
     )
 
 
@@ -179,6 +236,7 @@ def _ledger(fleet, cell, node):
             for pool in each.mempages
             if pool.size_kb == _GIB_IN_KIB and pool.used
         },
+        memory={c.id: c.memory_usage for c in cells if c.memory_usage},
         devices=[
             Device(each.address, each.numa_node, each.instance_uuid)
             for each in objects.PciDeviceList.get_by_compute_node(

@@ -5,6 +5,14 @@ import dataclasses
 
 
 @dataclasses.dataclass(frozen=True)
+class Cell:
+    """A guest's NUMA cell."""
+
+    vcpus: frozenset
+    memory_mib: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Flavor:
     name: str
     vcpus: int
@@ -12,22 +20,45 @@ class Flavor:
     level: str | None = None
     pinned: bool = True
     cells: int = 1
-    #: ``hw:numa_max_nodes``, for a guest with no huge pages or devices.
+    #: ``hw:numa_max_nodes``.
     most_cells: int = 0
-    #: Huge pages of 1 GiB, in each cell.
+    #: Huge pages of 1 GiB.
     pages: int = 0
-    #: Only for a guest of one cell, as is ``emulator``.
     devices: int = 0
     #: The CPUs for an isolated emulator thread.
     emulator: int = 0
+    #: Whether it has ``hw:l3_pinning``, in a cloud that now ignores the key.
+    abandoned: bool = False
 
     @property
     def memory_mib(self):
-        return self.cells * (1024 * self.pages or 256)
+        return 1024 * self.pages or 256 * self.cells
 
     @property
-    def cell_counts(self):
-        return range(self.cells, max(self.cells, self.most_cells) + 1)
+    def has_numa(self):
+        return bool(self.pinned or self.pages)
+
+    @property
+    def layouts(self):
+        """The cells that the flavor allows, the fewest first."""
+        most = max(self.cells, self.most_cells)
+        return [self.equal_cells(n) for n in range(self.cells, most + 1)]
+
+    def equal_cells(self, count):
+        size = count and self.vcpus // count
+        return tuple(
+            Cell(
+                frozenset(range(n * size, (n + 1) * size)),
+                self.memory_mib // count,
+            )
+            for n in range(count)
+        )
+
+    def without_package(self):
+        """Return what stock Nova makes of the flavor."""
+        return dataclasses.replace(
+            self, level=None, abandoned=bool(self.level)
+        )
 
     @property
     def specs(self):
@@ -48,13 +79,17 @@ ALL = (
     Flavor('ccx-small', 2, 'ccx'),
     Flavor('ccx-odd', 3, 'ccx', pages=1),
     Flavor('ccx-large', 8, 'ccx', pages=2),
-    Flavor('ccx-wide', 4, 'ccx', cells=2, pages=1),
+    Flavor('ccx-wide', 4, 'ccx', cells=2, pages=2),
     Flavor('ccx-emulator', 4, 'ccx', emulator=1),
     Flavor('ccx-gpu', 2, 'ccx', devices=1),
     Flavor('ccx-elastic', 8, 'ccx', most_cells=2),
+    # On Rome these two always get two cells: for CCDs, and for pages.
+    Flavor('ccd-elastic', 12, 'ccd', most_cells=2, pages=2),
+    Flavor('ccx-elastic-huge', 4, 'ccx', most_cells=2, pages=4),
     Flavor('thread', 3, 'thread'),
     Flavor('core', 3, 'core'),
     Flavor('core-gpus', 2, 'core', devices=2),
+    Flavor('core-wide-gpus', 4, 'core', cells=2, devices=2),
     Flavor('auto', 4, 'auto'),
     Flavor('auto-wide', 12, 'auto', cells=2),
     Flavor('pinned', 3),
@@ -67,3 +102,7 @@ ALL = (
 STOCK = tuple(
     dataclasses.replace(flavor, level=None, most_cells=0) for flavor in ALL
 )
+
+
+def named(name, among=ALL):
+    return next(each for each in among if each.name == name)

@@ -1,23 +1,20 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The cloud that is walked: four small hosts, with chance taken out."""
+"""The cloud that is walked: five small hosts, with chance taken out."""
 
 import dataclasses
-import functools
 import logging
+import math
 import os
 import random
 import types
 import uuid
 
-import fixtures
 from nova import exception
 from nova.compute import claims
 import nova.conf
 from nova.scheduler import host_manager
 from nova.scheduler.client import report
 from nova.tests.fixtures import libvirt as fakelibvirt
-import sqlalchemy
-from sqlalchemy import pool
 
 from nova_epyc.testing import cloud
 from nova_epyc.testing import machine
@@ -37,6 +34,7 @@ _HOSTS = {
     'milan': (_MILAN, 1, '0,12', (0,)),
     'gpus': (_ROME, 2, '0-1,8-9,16-17,24-25', (0, 0, 1)),
     'stock': (_ROME, 1, '0-1,8-9', ()),
+    'far': (_ROME, 2, '0-1,8-9,16-17,24-25', ()),
 }
 _LOG_LEVELS = {
     'nova_epyc': logging.INFO,
@@ -53,6 +51,7 @@ class Host:
     hardware: oracle.Hardware
     dedicated: frozenset
     has_our_driver: bool
+    nova_cell: str
 
 
 def _devices(nodes):
@@ -62,7 +61,14 @@ def _devices(nodes):
     return found
 
 
+def _snapshot(driver, context, instance, image, update):
+    update(task_state='image_pending_upload')
+    update(task_state='image_uploading', expected_state='image_pending_upload')
+
+
 class Fleet(cloud.Cloud):
+    NUMBER_OF_CELLS = 2
+    SHORTCUTS = True
     CAST_AS_CALL = False
     ADDITIONAL_FILTERS = ['PciPassthroughFilter']
     LOG_LEVEL = logging.WARNING
@@ -79,15 +85,13 @@ class Fleet(cloud.Cloud):
             self.addCleanup(logging.getLogger(name).setLevel, logging.NOTSET)
         self._remove_chance()
         self._watch()
-        self.useFixture(
-            fixtures.MockPatch('nova.virt.libvirt.LibvirtDriver.snapshot')
-        )
+        self._patch('nova.virt.libvirt.LibvirtDriver.snapshot', _snapshot)
         self.hosts = {name: self._add(name, *_HOSTS[name]) for name in _HOSTS}
         self.flavor_ids = {
             each: self.flavor(each.vcpus, each.specs, each.memory_mib)
             for each in self.FLAVORS
         }
-        self.images = [self.plain_image, self.image()]
+        self._image_ids = {}
         self.groups = {
             policy: self.api.post_server_groups(
                 {'name': policy, 'policy': policy}
@@ -96,13 +100,6 @@ class Fleet(cloud.Cloud):
         }
 
     def _save_time(self):
-        # Open each SQLite file, and compile each query, only once.
-        self.patch(pool, 'NullPool', pool.QueuePool)
-        self.patch(
-            sqlalchemy,
-            'create_engine',
-            functools.partial(sqlalchemy.create_engine, query_cache_size=5000),
-        )
         # In one thread, nothing can happen while the scheduler waits.
         self._patch('nova_epyc.scheduler.search._SETTLING_SECONDS', 0)
         # Nothing here reads the notifications, or the events of an action.
@@ -112,18 +109,9 @@ class Fleet(cloud.Cloud):
             'nova.compute.utils.notify_about_instance_usage',
             'nova.compute.utils.notify_usage_exists',
             'nova.notifications.send_update',
+            'nova.objects.InstanceActionEvent.event_finish',
         ):
             self._patch(name, lambda *args, **kwargs: None)
-        # The original lists all of the object's fields with each call.
-        self._patch(
-            'oslo_versionedobjects.base.VersionedObject.obj_attr_is_set',
-            lambda nova_object, name: hasattr(nova_object, f'_obj_{name}'),
-        )
-        # Placement validates its own schema with each request.
-        self._patch(
-            'jsonschema.Draft202012Validator.check_schema',
-            classmethod(lambda *_: None),
-        )
 
     def _setup_services(self):
         self.bus = self.useFixture(bus.Bus())
@@ -135,6 +123,10 @@ class Fleet(cloud.Cloud):
         # Nova's default, which its test case turns off.
         self.flags(
             build_failure_weight_multiplier=1e6, group='filter_scheduler'
+        )
+        # A move that may leave its Nova cell prefers to.
+        self.flags(
+            cross_cell_move_weight_multiplier=-1e6, group='filter_scheduler'
         )
         # The scheduler's cache of a host's guests goes stale until a periodic
         # task, and anti-affinity would refuse hosts meanwhile.
@@ -159,18 +151,20 @@ class Fleet(cloud.Cloud):
             huge_pages=PAGES_PER_NODE * sockets,
         )
         ours = self.EPYC_SCHEDULER and name != 'stock'
+        nova_cell = 'cell2' if name == 'far' else 'cell1'
         libvirt = self.add_host(
             name,
             machine.of_host(host, shared).but(
                 driver=machine.EPYC_DRIVER if ours else machine.STOCK_DRIVER,
                 pci=_devices(devices),
             ),
+            nova_cell,
         )
         hardware = oracle.Hardware(
             libvirt.getCapabilities(), 2 if part is _ROME else 1
         )
         cpus = frozenset().union(*hardware.cores)
-        return Host(hardware, cpus - oracle.cpulist(shared), ours)
+        return Host(hardware, cpus - oracle.cpulist(shared), ours, nova_cell)
 
     def _remove_chance(self):
         self.addCleanup(random.setstate, random.getstate())
@@ -183,6 +177,8 @@ class Fleet(cloud.Cloud):
             'nova.tests.functional.libvirt.base.uuids',
             types.SimpleNamespace(**nodes),
         )
+        # On a busy machine, the real clock would end the scheduler's retries.
+        self._patch('nova_epyc.scheduler.search.RETRY_SECONDS', math.inf)
         # Nova lists hosts in hash order, and so breaks ties by it.
         states = host_manager.HostManager.get_host_states_by_uuids
         self.patch(
@@ -234,6 +230,34 @@ class Fleet(cloud.Cloud):
         (service,) = self.api.get_services(host=name, binary='nova-compute')
         self.api.put_service(service['id'], {'forced_down': down})
 
+    def allow_cross_cell(self, allowed):
+        rule = {'compute:servers:resize:cross_cell': '@' if allowed else '!'}
+        self.policy.set_rules(rule, overwrite=False)
+
+    def image_id(self, image):
+        if image not in self._image_ids:
+            self._image_ids[image] = self.image(**image.properties)
+        return self._image_ids[image]
+
+    def edit_snapshot(self, image_id, image):
+        """Give a snapshot another image's properties, as its owner may."""
+        old = self.glance.show(None, image_id)['properties']
+        kept = {k: v for k, v in old.items() if not k.startswith('hw_')}
+        self.glance.images[image_id]['properties'] = kept | image.properties
+
+    def uninstall(self):
+        """Remove the package, and judge hosts and flavors as stock ones."""
+        super().uninstall()
+        self.hosts = {
+            name: dataclasses.replace(host, has_our_driver=False)
+            for name, host in self.hosts.items()
+        }
+        self.flavor_ids = {
+            flavor.without_package(): flavor_id
+            for flavor, flavor_id in self.flavor_ids.items()
+        }
+        self.FLAVORS = tuple(self.flavor_ids)
+
     def make_directory(self, server_id):
         """The simulated hosts make no disks, and so no directory for them."""
         path = os.path.join(nova.conf.CONF.instances_path, server_id)
@@ -241,7 +265,7 @@ class Fleet(cloud.Cloud):
 
 
 class StockFleet(Fleet):
-    """The control: Nova's own filter, driver and flavors."""
+    """The control: Nova with no patch, filter or driver of ours."""
 
-    EPYC_SCHEDULER = False
+    EPYC_INSTALLED = False
     FLAVORS = flavors.STOCK

@@ -6,17 +6,19 @@ host's accounting. It relies on the walk's hosts: all units of a host have one
 size, and only dedicated CPUs, huge pages and devices can run out.
 """
 
+import collections
 import dataclasses
+import itertools
 import math
 
 from tests.walk import flavors
-
-_PLENTY = 1000
+from tests.walk import images
 
 
 @dataclasses.dataclass(frozen=True)
 class Need:
     flavor: flavors.Flavor
+    image: images.Image
     #: The hosts that the request allows.
     hosts: frozenset
     count: int = 1
@@ -26,8 +28,8 @@ class Need:
     guest: str | None = None
     #: In a live migration, the vCPUs of each die of the running guest.
     die: int | None = None
-    #: In a live migration, the cells of the running guest.
-    cells: int = 0
+    #: The NUMA cells that the guest must keep, as in a live migration.
+    cells: tuple = ()
 
 
 def hosts_with_room(need, hosts, pages_per_node, states):
@@ -46,9 +48,12 @@ def hosts_with_room(need, hosts, pages_per_node, states):
     for name in sorted(need.hosts):
         if need.flavor.level and not hosts[name].has_our_driver:
             continue
+        hardware = hosts[name].hardware
+        free = _free(need, name, hosts[name], pages_per_node, states)
+        layouts = images.layouts_on(hardware, need.flavor, need.image)
         count = max(
-            _on_host(each, name, hosts[name], pages_per_node, states)
-            for each in _splits(need)
+            _count(need, _demands(need, layout, hardware), free, need.count)
+            for layout in ([need.cells] if need.cells else layouts)
         )
         if need.group == 'anti-affinity':
             others = {host for uuid, host in members if uuid != need.guest}
@@ -77,15 +82,8 @@ def resize_sources(need, states):
     }
 
 
-def _splits(need):
-    """The need, with each number of cells that its guest may have."""
-    for cells in [need.cells] if need.cells else need.flavor.cell_counts:
-        flavor = dataclasses.replace(need.flavor, cells=cells)
-        yield dataclasses.replace(need, flavor=flavor)
-
-
-def _on_host(need, name, host, pages_per_node, states):
-    flavor = need.flavor
+def _free(need, name, host, pages_per_node, states):
+    """Return what is free on each node of a host."""
     holdings = {
         # A resize hands its source over to the migration: the same holding.
         dataclasses.replace(each, consumer=None)
@@ -99,43 +97,63 @@ def _on_host(need, name, host, pages_per_node, states):
             for books in states
         )
     )
-    cells = []
-    for node, cpus in host.hardware.nodes.items():
-        limits = [_by_cpus(need, host.hardware, free & cpus)]
-        if flavor.pages:
-            used = sum(h.flavor.pages for h in holdings if node in h.nodes)
-            limits.append(max(0, pages_per_node - used) // flavor.pages)
-        if flavor.devices:
-            near = sum(device.node == node for device in free_devices)
-            limits.append(near // flavor.devices)
-        cells.append(min(limits))
-    # The cells of one guest need different nodes.
-    guests = sum(cells) // flavor.cells
-    while sum(min(each, guests) for each in cells) < guests * flavor.cells:
-        guests -= 1
-    return guests
+    pages = collections.Counter()
+    for each in holdings:
+        for node, cell in zip(each.nodes, each.cells, strict=True):
+            pages[node] += cell.memory_mib // 1024 * bool(each.flavor.pages)
+    units = _units(need.flavor, host.hardware)
+    return [
+        collections.Counter(
+            cpus=len(free & cpus),
+            units=sum(unit <= free & cpus for unit in units),
+            pages=max(0, pages_per_node - pages[node]),
+            devices=sum(device.node == node for device in free_devices),
+        )
+        for node, cpus in host.hardware.nodes.items()
+    ]
 
 
-def _by_cpus(need, hardware, free):
-    """How many of the guest's cells these free CPUs of one node hold."""
-    flavor = need.flavor
-    if not flavor.pinned:
-        return _PLENTY
-    vcpus = flavor.vcpus // flavor.cells
-    if not flavor.level:
-        return len(free) // (vcpus + flavor.emulator)
-    if flavor.level == 'thread':
-        whole_cores = sum(core <= free for core in hardware.cores)
-        return min(len(free) // vcpus, whole_cores // (vcpus // 2))
-
+def _units(flavor, hardware):
     # Where ``auto`` gets no larger unit, it takes cores.
-    units = hardware.units(flavor.level)
-    size = len(next(iter(units)))
-    wanted = math.ceil((vcpus + flavor.emulator) / size)
-    if need.die and flavor.level in ('ccd', 'ccx'):
-        l3 = len(hardware.l3s[0])
-        dies_per_unit = l3 // need.die * (size // l3)
-        if not dies_per_unit:
-            return 0
-        wanted = max(wanted, math.ceil(vcpus / need.die / dies_per_unit))
-    return sum(unit <= free for unit in units) // wanted
+    return hardware.units(flavor.level if flavor.level != 'thread' else 'core')
+
+
+def _demands(need, layout, hardware):
+    """Return what each cell of a guest needs of its node."""
+    flavor, demands = need.flavor, []
+    size, l3 = len(next(iter(_units(flavor, hardware)))), len(hardware.l3s[0])
+    for cell in layout:
+        vcpus = len(cell.vcpus)
+        cpus = (vcpus + (0 if demands else flavor.emulator)) * flavor.pinned
+        if flavor.level == 'thread':
+            units = vcpus // 2
+        else:
+            units = math.ceil(cpus / size) if flavor.level else 0
+        if need.die and flavor.level in ('ccd', 'ccx'):
+            dies = l3 // need.die * (size // l3)
+            wanted = math.ceil(vcpus / need.die / dies) if dies else math.inf
+            units = max(units, wanted)
+        pages = cell.memory_mib // 1024 * bool(flavor.pages)
+        demands.append(
+            collections.Counter(cpus=cpus, units=units, pages=pages)
+        )
+    return demands
+
+
+def _count(need, demands, free, most):
+    """Count the guests, up to ``most``, that a host's free nodes hold."""
+    best = 0
+    for nodes in itertools.permutations(range(len(free)), len(demands)):
+        left, devices = list(free), need.flavor.devices
+        fits = True
+        for node, demand in zip(nodes, demands, strict=True):
+            # A device may be on any of the guest's nodes.
+            near = min(devices, free[node]['devices'])
+            devices -= near
+            fits &= demand <= free[node]
+            left[node] = (
+                free[node] - demand - collections.Counter(devices=near)
+            )
+        if most and fits and not devices:
+            best = max(best, 1 + _count(need, demands, left, most - 1))
+    return best

@@ -18,12 +18,11 @@ _BURSTS = (
     'evacuate',
     'mixed',
 )
+_OWN_STEPS = ('audit', 'restart', 'back out', 'rescue and move')
 KINDS = (
     *operations.ALL,
     *(f'burst of {each}' for each in _BURSTS),
-    'audit',
-    'restart',
-    'back out',
+    *_OWN_STEPS,
 )
 # Enough to fill the fleet, and to end the resizes that a deck starts.
 _MORE = ('create', 'multi-create', 'burst of create', 'confirm', 'revert')
@@ -53,7 +52,7 @@ class Dealer:
             self._deck += self._dice.sample(fresh, len(fresh))
 
     def _plan(self, kind):
-        if kind in ('audit', 'restart', 'back out'):
+        if kind in _OWN_STEPS:
             return getattr(self, f'_{kind.replace(" ", "_")}')()
         operation = kind.removeprefix('burst of ')
         most = 1 if operation == kind else self._dice.randint(3, 4)
@@ -82,7 +81,7 @@ class Dealer:
                 guest
                 for guest in guests
                 if operation not in operations.CREATES
-                and operations.allows(operation, guest)
+                and walk.planner.allows(operation, guest)
                 and guest.group in (None, *groups)
             ]
             if operation in operations.CREATES:
@@ -107,7 +106,17 @@ class Dealer:
         wanted = self._dice.sample(placed, 3) + self._dice.sample(anything, 3)
         self._dice.shuffle(wanted)
         requests = self._requests(wanted)
-        return functools.partial(self._walk.run, requests, self._host())
+        # Nova's audit fails in the middle of a resize on one host.
+        guests = self._walk.books.guests
+        resizing = {
+            guests[each.need.guest].host
+            for each in requests
+            if each.operation == 'resize'
+        }
+        hosts = sorted(self._walk.cloud.hosts.keys() - resizing)
+        return functools.partial(
+            self._walk.run, requests, self._dice.choice(hosts)
+        )
 
     def _unshelve_many(self, most):
         shelving = self._requests(['shelve'] * (most - 1))
@@ -143,19 +152,45 @@ class Dealer:
 
         return step
 
-    def _back_out(self):
-        """Boot a guest on the stock driver, and then on its own again."""
+    def _rescue_and_move(self):
+        """Live-migrate a guest by the record that its rescue has left."""
         walk = self._walk
         guests = [
             guest
-            for guest in walk.books.guests.values()
-            if guest.state == 'active'
-            and (guest.flavor.level or not walk.cloud.EPYC_SCHEDULER)
+            for guest in self._active_guests_of_ours()
+            if walk.planner.allows('live-migrate', guest)
+            and guest.nova_cell == 'cell1'
         ]
         if not guests:
             return None
+        uuid = self._dice.choice(guests).uuid
+
+        def step():
+            for operation in ('rescue', 'unrescue', 'live-migrate'):
+                guest = walk.books.guests[uuid]
+                if not walk.planner.allows(operation, guest):
+                    return
+                walk.run([walk.planner.change(operation, guest, walk.books)])
+
+        return step
+
+    def _active_guests_of_ours(self):
+        """Return the active guests with our keys, or any in the control."""
+        return [
+            guest
+            for guest in self._walk.books.guests.values()
+            if guest.state == 'active'
+            and (guest.flavor.level or not self._walk.cloud.EPYC_INSTALLED)
+        ]
+
+    def _back_out(self):
+        """Boot a guest on the stock driver, and then on its own again."""
+        walk = self._walk
+        guests = self._active_guests_of_ours()
+        if not guests:
+            return None
         guest = self._dice.choice(guests)
-        (holding,) = (h for h in walk.books.holdings if h.guest == guest.uuid)
+        holding = walk.books.holding(guest.uuid)
         driver = walk.cloud.hypervisors[guest.host].machine.driver
 
         def step():

@@ -32,8 +32,23 @@ class Remedies:
             and 'GroupAffinityViolation' in self._walk.cloud.log
         )
 
+    def asked_for_other_cells(self, request):
+        """Nova's scheduler does not know the cells that nova-epyc chose.
+
+        It reads them from the guest only in a live migration.
+        """
+        need = request.need
+        asked = need.image.layout(need.flavor) or need.flavor.layouts[0]
+        return (
+            need.flavor.abandoned
+            and request.operation != 'live-migrate'
+            and need.cells not in ((), asked)
+        )
+
     def after(self, requests, before):
         """A host tracks a guest that moved in only from its next audit."""
+        for request in requests:
+            self._after_crossing(request, before)
         left = set()
         for request in requests:
             if request.need and request.need.guest:
@@ -53,6 +68,22 @@ class Remedies:
                 self._after_revert(request, before)
             elif request.operation == 'shelve':
                 self._after_shelve(before.guests[request.guests[0]])
+
+    def _after_crossing(self, request, before):
+        """A migration between Nova cells forgets the guest's old CPUs."""
+        guest = before.guests.get(request.guests[0])
+        if not (guest and guest.crossed) or request.operation == 'revert':
+            return
+        (source,) = (
+            each
+            for each in before.holdings
+            if each.guest == guest.uuid != each.consumer
+        )
+        if source.flavor == guest.flavor and any(
+            leaks.on_host(self._walk.books, source.host)
+        ):
+            self._count('a migration between cells keeps its source')
+            self._audit(source.host)
 
     def _after_shelve(self, guest):
         """The audit above frees no device while a migration is in error."""

@@ -15,6 +15,7 @@ from tests.walk import promises
 from tests.walk import room
 from tests.walk import steps
 from tests.walk import stock
+from tests.walk import way_out
 
 _STEPS_PER_DECK_OF_FAULTS = 30
 _LINES_SHOWN = 60
@@ -32,6 +33,9 @@ class Walk:
         self.books = books.Books(cloud)
         self.taken = 0
         self.history = []
+        self._is_control = not cloud.EPYC_INSTALLED
+        #: How many steps were taken, those of ``finish`` included.
+        self._number = 0
         #: How often each thing has happened, by heading.
         self.counts = collections.defaultdict(collections.Counter)
         self._dealer = steps.Dealer(self)
@@ -45,10 +49,18 @@ class Walk:
             waiting = {str(fault) for fault in self._faults}
             fresh = faults.deck(self.dice)
             self._faults += [f for f in fresh if str(f) not in waiting]
+        self.taken += 1
         self._take(*self._dealer.deal())
 
     def finish(self):
-        """Delete every guest. Then any count that is not zero is a leak."""
+        """Remove the package, and at last every guest.
+
+        Then any count that is not zero is a leak.
+        """
+        self._faults = []
+        if not self._is_control:
+            for kind, step in way_out.WayOut(self).steps():
+                self._take(kind, step)
 
         def delete_all():
             self.delete(self.books.guests)
@@ -57,9 +69,9 @@ class Walk:
         self._take('delete everything', delete_all)
 
     def _take(self, kind, step):
-        self.taken += 1
-        self.cloud.begin_step(f'{self.seed} {self.taken}')
-        self.history.append(f'{self.taken}. {kind}')
+        self._number += 1
+        self.cloud.begin_step(f'{self.seed} {self._number}')
+        self.history.append(f'{self._number}. {kind}')
         self.counts['steps'][kind] += 1
         try:
             step()
@@ -81,11 +93,11 @@ class Walk:
             f'CPUs {sorted(each.cpus)}'
             for each in sorted(self.books.holdings, key=lambda h: h.host)
         ]
-        option = '' if self.cloud.EPYC_SCHEDULER else ' --stock'
+        option = ' --stock' if self._is_control else ''
         lines = (
             "Nova's log of the step that failed:",
             self.cloud.log,
-            f'Seed {self.seed} failed at step {self.taken}:',
+            f'Seed {self.seed} failed at step {self._number}:',
             *(f'  {problem}' for problem in problems),
             'The last steps:',
             *self.history[-_LINES_SHOWN:],
@@ -127,6 +139,8 @@ class Walk:
         refused = [each for each in requests if not each.served(self.books)]
         for request in requests:
             self.counts['requests'][request.operation] += 1
+            if request not in refused:
+                self.counts['events'].update(self._events(request, before))
         for request in refused:
             self._judge(request, before, fault, burst=len(requests) > 1)
         if dead:
@@ -145,6 +159,19 @@ class Walk:
         if unborn:
             self.delete(unborn)
             self.check()
+
+    def _events(self, request, before):
+        """Yield what is notable in a request that was served."""
+        for uuid in request.guests:
+            old, new = before.guests.get(uuid), self.books.guests.get(uuid)
+            if not new:
+                continue
+            if new.crossed or (old and old.crossed):
+                yield f'{request.operation} across Nova cells'
+            asked = new.image.layout(new.flavor)
+            if request.need and new.flavor.level and asked:
+                given = 'given' if new.cells == asked else 'not given'
+                yield f"an image's cells are {given}"
 
     def send(self, requests, audited=None, faulty=False):
         """Send requests, let them land, and return the fault that struck."""
@@ -177,6 +204,9 @@ class Walk:
             unsafe.add('claim')
         if requests:
             unsafe.add('audit')
+        # Nor does it undo a move between its cells that has begun.
+        if any(each.crosses for each in requests):
+            unsafe.update((None, 'claim', 'ours'))
         return [
             fault
             for fault in self._faults
@@ -218,6 +248,8 @@ class Walk:
             why = 'race of a plain flavor'
         elif need and self._stock.met_a_resize(request, before):
             why = 'anti-affinity of a plain flavor'
+        elif need and self._stock.asked_for_other_cells(request):
+            why = 'chosen cells, without the package'
         elif need:
             lost = [
                 h for g, h in self.cloud.lost_claims if g in request.guests
