@@ -20,6 +20,9 @@
       tempest_exclude_regex: \[.*\bslow\b.*\]
       # Tempest's own servers run on a node's four shared CPUs.
       tempest_concurrency: 3
+      devstack_localrc:
+        # On one host, a pinned guest's resize races with Nova's audit.
+        NOVA_ALLOW_MOVE_TO_SAME_HOST: false
       tempest_plugins:
         - nova-epyc
       # Zuul has already put the change under test in /opt/stack/nova-epyc.

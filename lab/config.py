@@ -106,7 +106,7 @@ def _nova(state: pathlib.Path, **defaults: object) -> Config:
 def nova_controller() -> Config:
     """Return nova.conf for the API, the conductor and the scheduler."""
     return {
-        **_nova(layout.RUN / 'nova', allow_resize_to_same_host=True),
+        **_nova(layout.RUN / 'nova'),
         'api_database': {'connection': database_url('nova_api')},
         'database': {'connection': database_url('nova_cell1')},
         'keystone_authtoken': _AUTHTOKEN,
