@@ -27,6 +27,8 @@ class Flavor:
     devices: int = 0
     #: The CPUs for an isolated emulator thread.
     emulator: int = 0
+    #: Whether it has the keys for latency, I/O thread and devices.
+    tuned: bool = False
     #: Whether it has ``hw:l3_pinning``, in a cloud that now ignores the key.
     abandoned: bool = False
 
@@ -69,27 +71,30 @@ class Flavor:
             'hw:numa_max_nodes': self.most_cells,
             'hw:mem_page_size': self.pages and '1GB',
             'hw:emulator_threads_policy': self.emulator and 'isolate',
+            'hw:epyc_low_latency': self.tuned and 'true',
+            'hw:epyc_io_thread': self.tuned and 'true',
+            'hw:epyc_device_nodes': self.tuned and 'true',
             'pci_passthrough:alias': self.devices and f'gpu:{self.devices}',
         }
         return {key: value for key, value in specs.items() if value}
 
 
 ALL = (
-    Flavor('ccd', 6, 'ccd'),
-    Flavor('ccx-small', 2, 'ccx'),
+    Flavor('ccd', 6, 'ccd', tuned=True),
+    Flavor('ccx-small', 2, 'ccx', tuned=True),
     Flavor('ccx-odd', 3, 'ccx', pages=1),
-    Flavor('ccx-large', 8, 'ccx', pages=2),
+    Flavor('ccx-large', 8, 'ccx', pages=2, tuned=True),
     Flavor('ccx-wide', 4, 'ccx', cells=2, pages=2),
-    Flavor('ccx-emulator', 4, 'ccx', emulator=1),
-    Flavor('ccx-gpu', 2, 'ccx', devices=1),
+    Flavor('ccx-emulator', 4, 'ccx', emulator=1, tuned=True),
+    Flavor('ccx-gpu', 2, 'ccx', devices=1, tuned=True),
     Flavor('ccx-elastic', 8, 'ccx', most_cells=2),
     # On Rome these two always get two cells: for CCDs, and for pages.
-    Flavor('ccd-elastic', 12, 'ccd', most_cells=2, pages=2),
+    Flavor('ccd-elastic', 12, 'ccd', most_cells=2, pages=2, tuned=True),
     Flavor('ccx-elastic-huge', 4, 'ccx', most_cells=2, pages=4),
-    Flavor('thread', 3, 'thread'),
+    Flavor('thread', 3, 'thread', tuned=True),
     Flavor('core', 3, 'core'),
     Flavor('core-gpus', 2, 'core', devices=2),
-    Flavor('core-wide-gpus', 4, 'core', cells=2, devices=2),
+    Flavor('core-wide-gpus', 4, 'core', cells=2, devices=2, tuned=True),
     Flavor('auto', 4, 'auto'),
     Flavor('auto-wide', 12, 'auto', cells=2),
     Flavor('pinned', 3),
@@ -100,7 +105,8 @@ ALL = (
 )
 #: The same sizes, for the control on stock Nova.
 STOCK = tuple(
-    dataclasses.replace(flavor, level=None, most_cells=0) for flavor in ALL
+    dataclasses.replace(flavor, level=None, most_cells=0, tuned=False)
+    for flavor in ALL
 )
 
 

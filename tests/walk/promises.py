@@ -6,12 +6,14 @@ import itertools
 from tests import oracle
 from tests.walk import flavors
 from tests.walk import images
+from tests.walk import tuning
 
 # What only our driver writes.
 _OUR_XML = (
     'cpu/topology[@dies]',
     'cpu/numa/cell/distances',
     'cpu/feature[@name="topoext"]',
+    *tuning.XML,
 )
 
 
@@ -108,6 +110,7 @@ def _xml(host, guest, holding, ledger):
             claims_l3=flavor.level in ('ccd', 'ccx'),
         ):
             yield f'the guest is lied to: {lie}'
+        yield from tuning.broken(holding, domain, ledger.devices)
         # A rescue leaves the record of the guest that will come back.
         if guest.state != 'rescued':
             yield from _record_differs(guest, domain)
