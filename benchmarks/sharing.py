@@ -200,5 +200,5 @@ def run(count: int = MOMENTS) -> list[report.Table]:
         try:
             return [compare(list(measure(count, client)))]
         except OneClassError as error:
-            print(f'There are not two classes of moments: {error}')
+            print(f'Did not find two classes of moments: {error}')
     return []
