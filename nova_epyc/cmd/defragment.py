@@ -2,9 +2,11 @@
 """``nova-epyc defragment``."""
 
 import argparse
-from collections.abc import Collection
+import dataclasses
+import logging
 
 from nova_epyc import errors
+from nova_epyc.cmd import arguments
 from nova_epyc.cmd import base
 from nova_epyc.cmd import clouds
 from nova_epyc.cmd import flavors
@@ -15,6 +17,8 @@ from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.moving import defragment
 from nova_epyc.toolkit.moving import goals
 from nova_epyc.toolkit.moving.planned import PlannedCloud
+
+LOG = logging.getLogger(__name__)
 
 
 class Defragment(moving.PlanCommand):
@@ -47,26 +51,38 @@ class Defragment(moving.PlanCommand):
             help=f'the budget (default: {defragment.PERCENT_MOVED}%% of the '
             f'guests, or no limit with --flavor)',
         )
+        arguments.add_repeated(
+            parser,
+            '--within',
+            'only these hosts give or take guests',
+            metavar='HOST_OR_AGGREGATE',
+        )
         super().add_arguments(parser)
 
     def make_plan(
-        self,
-        args: argparse.Namespace,
-        cloud: inventory.CloudSnapshot,
-        moved: int,
-        excluded: Collection[str],
+        self, args: argparse.Namespace, given: moving.PlanInput
     ) -> moving.PlanResult:
-        goal = _goal(args, cloud, moved, excluded)
-        avoided = moving.host_names(cloud, args.avoid)
+        cloud, avoided = _within(args, given.cloud), given.avoided
+        goal = dataclasses.replace(
+            _goal(args, cloud, given.moved),
+            excluded=given.excluded,
+            failed=given.failed,
+        )
         proposal = defragment.plan(cloud, goal, avoided)
         steps, before, after = proposal
         self._before = self._before or before
+        if steps and not cloud.knows_locks:
+            LOG.warning(
+                'This old snapshot has no locks and no soft server groups, so '
+                'the plan ignores them; take a new one'
+            )
         involved = [step.guest.flavor for step in steps]
         clouds.warn_of_unfollowed_checks(
             cloud,
             [*involved, goal.new_guest.flavor] if goal.new_guest else involved,
         )
         lines = [_compare(goal, before, after), '', _verdict(goal, proposal)]
+        lines += moving.memory_to_copy(steps)
         if better := defragment.if_packing(cloud, goal, avoided, proposal):
             hosts, other = better
             lines.append(
@@ -82,17 +98,26 @@ class Defragment(moving.PlanCommand):
     def outcome(
         self, args: argparse.Namespace, cloud: inventory.CloudSnapshot
     ) -> tuple[str, bool]:
-        goal = _goal(args, cloud, 0, ())
+        cloud = _within(args, cloud)
+        goal = _goal(args, cloud, 0)
         now = defragment.figures(PlannedCloud.of(cloud.hosts), goal)
         text = _compare(goal, self._before or now, now)
         return text, not goal.new_guest or goal.is_met(now.room)
 
 
+def _within(
+    args: argparse.Namespace, cloud: inventory.CloudSnapshot
+) -> inventory.CloudSnapshot:
+    """Return a cloud with only the hosts of ``--within``, if it is given."""
+    if not args.within:
+        return cloud
+    chosen = {h.name for name in args.within for h in cloud.hosts_in(name)}
+    hosts = [host for host in cloud.hosts if host.name in chosen]
+    return dataclasses.replace(cloud, hosts=hosts)
+
+
 def _goal(
-    args: argparse.Namespace,
-    cloud: inventory.CloudSnapshot,
-    moved: int,
-    excluded: Collection[str],
+    args: argparse.Namespace, cloud: inventory.CloudSnapshot, moved: int
 ) -> goals.Goal:
     new_guest = None
     budget: int | None = defragment.default_budget(cloud)
@@ -106,7 +131,11 @@ def _goal(
         budget = args.max_moves
     left = None if budget is None else max(budget - moved, 0)
     return goals.Goal(
-        left, new_guest, args.count or 1, args.allow_cold, excluded
+        left,
+        new_guest,
+        args.count or 1,
+        args.allow_cold,
+        parallel=args.parallel,
     )
 
 

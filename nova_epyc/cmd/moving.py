@@ -3,38 +3,47 @@
 
 import abc
 import argparse
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+import contextlib
 import logging
-from typing import Any, NamedTuple
+import signal
+import threading
+from typing import NamedTuple
 
 from nova_epyc import errors
 from nova_epyc.cmd import arguments
 from nova_epyc.cmd import base
 from nova_epyc.cmd import clouds
+from nova_epyc.cmd import move_rows
 from nova_epyc.core import words
+from nova_epyc.toolkit import escaping
 from nova_epyc.toolkit.cloud import inventory
+from nova_epyc.toolkit.cloud import names
 from nova_epyc.toolkit.moving import applier
 from nova_epyc.toolkit.moving import compute_api
 from nova_epyc.toolkit.moving import exports
+from nova_epyc.toolkit.moving import failures
 from nova_epyc.toolkit.moving import mover
-from nova_epyc.toolkit.moving.planned import Method
+from nova_epyc.toolkit.moving import progress
+from nova_epyc.toolkit.moving import run_state
 from nova_epyc.toolkit.moving.planned import Step
 
 LOG = logging.getLogger(__name__)
 
-COLUMNS = (
-    'guest',
-    'flavor',
-    'method',
-    'destination',
-    'alternatives',
-    'reason',
-    'source',
-    'l3_domains_before',
-    'l3_domains_after',
-    'alignment_loss',
-)
 _EXPORTS = {'openstack': exports.script, 'watcher': exports.watcher_actions}
+
+
+class PlanInput(NamedTuple):
+    """A cloud, and what a plan for it must take into account."""
+
+    cloud: inventory.CloudSnapshot
+    #: The hosts that are to receive nothing.
+    avoided: Collection[str]
+    #: The ids of the guests that must stay.
+    excluded: Collection[str]
+    #: How many moves this run has made, and those that failed.
+    moved: int
+    failed: failures.FailureLog
 
 
 class PlanResult(NamedTuple):
@@ -46,22 +55,57 @@ class PlanResult(NamedTuple):
     complete: bool
 
 
+class _Options:
+    """The hosts, servers and projects that the options name.
+
+    They are looked up once, since a server may be deleted during a run.
+    """
+
+    def __init__(
+        self, args: argparse.Namespace, cloud: inventory.CloudSnapshot
+    ) -> None:
+        self._avoided = host_names(cloud, args.avoid)
+        self._servers = {names.server_id(cloud, each) for each in args.exclude}
+        cloud = clouds.with_project_names(cloud, args)
+        self.project_names = cloud.project_names
+        self._projects = {
+            names.project_id(cloud, each) for each in args.exclude_project
+        }
+
+    def for_snapshot(self, cloud: inventory.CloudSnapshot) -> PlanInput:
+        excluded = self._servers.union(
+            g.id for _, g in cloud.guests() if g.project in self._projects
+        )
+        return PlanInput(
+            cloud, self._avoided, excluded, 0, failures.FailureLog()
+        )
+
+    def for_run(self, run: run_state.Run) -> PlanInput:
+        given = self.for_snapshot(run.cloud.snapshot)
+        # Another run's hosts neither take this run's guests nor give any.
+        theirs = {
+            guest.id
+            for name in run.drained_by_others
+            for guest in given.cloud.host(name).guests
+        }
+        return given._replace(
+            avoided={*given.avoided, *run.drained_by_others},
+            excluded={*given.excluded, *theirs},
+            moved=run.moved,
+            failed=run.failed,
+        )
+
+
 class PlanCommand(base.Lister):
-    COLUMNS: Sequence[str] = COLUMNS
+    COLUMNS: Sequence[str] = move_rows.COLUMNS
+
+    #: What ended a run, to be raised once its rows are printed.
+    _ended_by: BaseException | None = None
 
     @abc.abstractmethod
     def make_plan(
-        self,
-        args: argparse.Namespace,
-        cloud: inventory.CloudSnapshot,
-        moved: int,
-        excluded: Collection[str],
-    ) -> PlanResult:
-        """Plan the moves for a snapshot of the cloud.
-
-        :param moved: How many moves this run has made.
-        :param excluded: The ids of the guests that this run failed to move.
-        """
+        self, args: argparse.Namespace, given: PlanInput
+    ) -> PlanResult: ...
 
     @abc.abstractmethod
     def outcome(
@@ -69,10 +113,23 @@ class PlanCommand(base.Lister):
     ) -> tuple[str, bool]:
         """Describe the cloud after ``--apply``; say if the goal is met."""
 
+    def sources(
+        self, args: argparse.Namespace, cloud: inventory.CloudSnapshot
+    ) -> list[str]:
+        """Return the hosts that the command must empty."""
+        return []
+
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        arguments.add_repeated(
-            parser, '--avoid', 'send no guest to this host', metavar='HOST'
-        )
+        for option, metavar, text in (
+            ('--avoid', 'HOST', 'send no guest to this host'),
+            ('--exclude', 'SERVER', 'do not move this server (name or id)'),
+            (
+                '--exclude-project',
+                'PROJECT',
+                "do not move this project's servers (name or id)",
+            ),
+        ):
+            arguments.add_repeated(parser, option, text, metavar=metavar)
         group = parser.add_argument_group('making the moves')
         either = group.add_mutually_exclusive_group()
         either.add_argument(
@@ -89,6 +146,14 @@ class PlanCommand(base.Lister):
             action='store_true',
             help='restart guests that cannot move live',
         )
+        group.add_argument(
+            '--parallel',
+            type=base.number(1, 100),
+            default=1,
+            metavar='N',
+            help='make up to N moves at once, where they share no host '
+            '(default: %(default)s)',
+        )
         group.add_argument('--yes', action='store_true', help='do not ask')
         group.add_argument(
             '--os-cloud',
@@ -100,26 +165,38 @@ class PlanCommand(base.Lister):
             type=base.number(1),
             default=3600,
             metavar='SECONDS',
-            help='stop if one move takes longer (default: %(default)s)',
+            help='stop if one move, or the wait for a busy guest, takes '
+            'longer (default: %(default)s)',
         )
         clouds.add_arguments(parser)
+
+    def run(self, parsed_args: argparse.Namespace) -> int:
+        status = super().run(parsed_args)
+        if self._ended_by:
+            raise self._ended_by
+        return status
 
     def report(self, args: argparse.Namespace) -> base.Report:
         if args.apply:
             return self._apply(args)
-        if args.export and (
-            args.formatter != self.formatter_default
-            or args.columns
-            or args.sort_columns
-        ):
+        if args.export and not self._prints_text(args):
             raise errors.InputError(
                 '--export takes the place of -f, -c and --sort-column'
             )
-        result = self.make_plan(args, clouds.load(self, args), 0, ())
+        cloud = clouds.load(self, args)
+        options = _Options(args, cloud)
+        result = self.make_plan(args, options.for_snapshot(cloud))
         if args.export:
             return _export(args, result)
-        rows = [_row(step) for step in result.steps]
-        return base.Report(_text(result), rows, int(not result.complete))
+        project_names = options.project_names
+        rows = [move_rows.of_step(s, project_names) for s in result.steps]
+        text = _text(result, project_names)
+        return base.Report(text, rows, int(not result.complete))
+
+    def _prints_text(self, args: argparse.Namespace) -> bool:
+        return args.formatter == self.formatter_default and not (
+            args.columns or args.sort_columns
+        )
 
     def _apply(self, args: argparse.Namespace) -> base.Report:
         if args.snapshot is not None:
@@ -127,51 +204,91 @@ class PlanCommand(base.Lister):
                 '--apply checks the live cloud before and after each move, so '
                 'it cannot use --snapshot; run it where nova-manage runs'
             )
-        if unknown := set(args.columns) - {*COLUMNS, 'result'}:
+        self.COLUMNS = (*move_rows.COLUMNS, 'result')
+        if unknown := {*args.columns, *args.sort_columns} - set(self.COLUMNS):
             raise errors.InputError(f'there is no column {min(unknown)!r}')
-        run = applier.Applier(
-            mover.Mover(compute_api.ComputeApi(args.os_cloud), args.timeout),
-            lambda: clouds.read_live(self, args),
-            self._say,
-            lambda question: args.yes or self._agrees(question),
+        api = compute_api.ComputeApi(args.os_cloud, args.timeout)
+        cloud = run_state.LiveCloud(
+            lambda: clouds.read_live(self, args), clouds.read_hosts
         )
+        run = run_state.Run(
+            mover.Mover(api, args.timeout),
+            cloud,
+            progress.Progress(self.app.stderr),
+            args.parallel,
+            self.sources(args, cloud.snapshot),
+        )
+        options = _Options(args, cloud.snapshot)
+        with contextlib.closing(run):
+            text, complete = self._carry_out(args, run, options)
+        rows = [
+            move_rows.of_attempt(each, options.project_names)
+            for each in run.attempts
+        ]
+        failed = sum(bool(a.outcome and not a.arrived) for a in run.attempts)
+        text = (
+            f'{words.count(run.moved, "move")} made, {failed} failed.\n{text}'
+        )
+        text = escaping.for_terminal(text, keep='\n')
+        if not self._prints_text(args):
+            run.progress.say(text)
+        if rows:
+            text = f'{move_rows.table(rows)}\n\n{text}'
+        return base.Report(text, rows, int(not complete))
 
-        def plan(cloud: inventory.CloudSnapshot) -> list[Step]:
-            result = self.make_plan(args, cloud, run.moved, run.failed)
-            self._say(f'{_text(result)}\n')
+    def _carry_out(
+        self, args: argparse.Namespace, run: run_state.Run, options: _Options
+    ) -> tuple[str, bool]:
+        """Make the moves. Say how the run ended, and if its goal is met."""
+
+        def plan() -> list[Step]:
+            run.progress.clear()
+            result = self.make_plan(args, options.for_run(run))
+            run.progress.say(f'{_text(result, options.project_names)}\n')
             return _allowed(args, result)
 
+        def agrees(question: str) -> bool:
+            return args.yes or self._ask(run.progress, question)
+
         try:
-            text, complete = self.outcome(args, run.run(plan))
+            with _signals_as_interrupts():
+                applier.Applier(run, agrees).apply(plan)
+            return self.outcome(args, run.cloud.snapshot)
         except errors.MoveError as error:
-            text, complete = f'Stopped: {error}.', False
-        except KeyboardInterrupt:
-            self._say(
-                '\nInterrupted. Nova goes on with a move that has begun. Run '
-                'the command again to carry on.'
+            return f'Stopped: {error}.', False
+        except KeyboardInterrupt as interrupt:
+            self._ended_by = interrupt
+            run.progress.say(
+                '\nNova goes on with a move that has begun. Run the command '
+                'again to carry on.'
             )
-            raise
-        self.COLUMNS = (*COLUMNS, 'result')
-        rows = [
-            {**_row(step), 'result': failure or 'done'}
-            for step, failure in run.attempts
-        ]
-        made = (
-            f'{words.count(run.moved, "move")} made, {len(run.failed)} failed.'
-        )
-        if args.formatter != self.formatter_default:
-            self._say(text)
-        return base.Report(f'{made}\n{text}', rows, int(not complete))
+            return 'Stopped: it was interrupted.', False
+        except Exception as error:
+            if not run.attempts:
+                raise
+            self._ended_by = error
+            return f'Stopped: {error}.', False
 
-    def _say(self, text: str) -> None:
-        print(text, file=self.app.stderr, flush=True)
-
-    def _agrees(self, question: str) -> bool:
-        print(f'{question} [y/N] ', end='', file=self.app.stderr, flush=True)
+    def _ask(self, screen: progress.Progress, question: str) -> bool:
+        screen.say(f'{question} [y/N] ', end='')
         answer = self.app.stdin.readline()
         if not answer:
-            self._say('\nThere is nobody to ask; --yes skips the question.')
+            screen.say('\nThere is nobody to ask; --yes skips the question.')
         return answer.strip().lower() in ('y', 'yes')
+
+
+@contextlib.contextmanager
+def _signals_as_interrupts() -> Iterator[None]:
+    """Treat ``kill`` and a closed terminal as Ctrl-C, unless under nohup."""
+    with contextlib.ExitStack() as undo:
+        for number in signal.SIGTERM, signal.SIGHUP:
+            if (
+                threading.current_thread() is threading.main_thread()
+                and signal.getsignal(number) is signal.SIG_DFL
+            ):
+                signal.signal(number, signal.default_int_handler)
+                undo.callback(signal.signal, number, signal.SIG_DFL)
+        yield
 
 
 def host_names(
@@ -180,24 +297,30 @@ def host_names(
     return list(dict.fromkeys(cloud.host(name).name for name in given))
 
 
-def listed(names: Sequence[str], most: int = 8) -> str:
-    more = f' and {len(names) - most} more' if len(names) > most else ''
-    return ', '.join(names[:most]) + more
+def listed(items: Sequence[str], most: int = 8) -> str:
+    more = f' and {len(items) - most} more' if len(items) > most else ''
+    return ', '.join(items[:most]) + more
+
+
+def memory_to_copy(steps: Sequence[Step]) -> list[str]:
+    """Return a line on the memory of a plan's live migrations, if any."""
+    mib = sum(step.copied_mib for step in steps)
+    return [f'Memory to copy: {move_rows.memory(mib)}.'] if mib else []
 
 
 def _allowed(args: argparse.Namespace, result: PlanResult) -> list[Step]:
-    cold = [step for step in result.steps if step.method is Method.COLD]
-    if cold and not args.allow_cold:
+    """Return a plan's steps, without restarts unless they are allowed."""
+    steps = [s for s in result.steps if args.allow_cold or not s.restarts]
+    if left_out := len(result.steps) - len(steps):
         LOG.warning(
             'Leaving out %s; --allow-cold lets guests be restarted',
-            words.count(len(cold), 'cold move'),
+            words.count(left_out, 'cold move'),
         )
-        return [step for step in result.steps if step.method is Method.LIVE]
-    return [step for step in result.steps if step.destination]
+    return steps
 
 
 def _export(args: argparse.Namespace, result: PlanResult) -> base.Report:
-    steps = _allowed(args, result)
+    steps = [step for step in _allowed(args, result) if step.destination]
     text = _EXPORTS[args.export](steps)
     LOG.warning('%s', result.summary)
     if args.export == 'watcher' and len(steps) > 1:
@@ -206,36 +329,8 @@ def _export(args: argparse.Namespace, result: PlanResult) -> base.Report:
     return base.Report(text, [], int(not complete))
 
 
-def _row(step: Step) -> dict[str, Any]:
-    before = step.planned_guest.alignment
-    after = step.claim and step.claim.alignment
-    return {
-        'guest': step.guest.id,
-        'flavor': step.guest.flavor.name,
-        'method': str(step.method),
-        'destination': step.destination,
-        'alternatives': list(step.alternatives),
-        'reason': step.reason,
-        'source': step.source,
-        'l3_domains_before': before.l3_domains if before else None,
-        'l3_domains_after': after.l3_domains if after else None,
-        'alignment_loss': step.loss or '',
-    }
-
-
-def _text(result: PlanResult) -> str:
+def _text(result: PlanResult, project_names: Mapping[str, str]) -> str:
     if not result.steps:
         return result.summary
-    keys = 'guest', 'flavor', 'method', 'source', 'destination'
-    lines = [[*keys, 'L3 domains', 'note']]
-    for row in map(_row, result.steps):
-        spans = row['l3_domains_before']
-        if spans and row['destination']:
-            spans = f'{spans} -> {row["l3_domains_after"] or "?"}'
-        notes = filter(None, (row['reason'], row['alignment_loss']))
-        lines.append(
-            [*(row[key] for key in keys), str(spans or '-'), '; '.join(notes)]
-        )
-    if not any(line[-1] for line in lines[1:]):
-        lines = [line[:-1] for line in lines]
-    return f'{base.columns(lines)}\n\n{result.summary}'
+    rows = [move_rows.of_step(step, project_names) for step in result.steps]
+    return f'{move_rows.table(rows)}\n\n{result.summary}'

@@ -3,16 +3,14 @@
 
 import io
 import json
-import os
 import threading
 
 import fixtures
-from nova import context
 
+from nova_epyc.testing import credentials
 from nova_epyc.testing import hypervisor
 from nova_epyc.testing import machine
 from nova_epyc.toolkit.moving import compute_api
-from nova_epyc.toolkit.moving import mover
 from nova_epyc.toolkit.readers import parts
 from tests.functional import base
 from tests.functional import test_cli
@@ -30,35 +28,7 @@ def small():
 class TestCase(test_cli.TestCase):
     def setUp(self):
         super().setUp()
-        for name in [name for name in os.environ if name.startswith('OS_')]:
-            if not name.startswith('OS_NOVA_'):
-                self.useFixture(fixtures.EnvironmentVariable(name))
-        endpoint = self.api.base_url.partition('/v2.1')[0] + '/v2.1'
-        cloud = {'auth_type': 'none', 'compute_endpoint_override': endpoint}
-        for name, value in {
-            'OS_CLIENT_CONFIG_FILE': self.file(
-                json.dumps({'clouds': {'test': cloud}}), 'clouds.json'
-            ),
-            'XDG_STATE_HOME': self.folder(),
-        }.items():
-            self.useFixture(fixtures.EnvironmentVariable(name, str(value)))
-        # There is no keystone to say who the SDK is.
-        self.roles = ['reader', 'member', 'admin']
-
-        def caller(env, **kwargs):
-            roles = (
-                self.roles
-                if 'HTTP_X_ROLES' not in env
-                else ['admin', 'member', 'reader']
-            )
-            return context.RequestContext(
-                'admin', self.api.project_id, roles=roles, **kwargs
-            )
-
-        self._patch(
-            'nova.api.auth.NovaKeystoneContext._create_context',
-            staticmethod(caller),
-        )
+        self.roles = credentials.provide(self)
 
     def hosts_of(self, *servers):
         return [base.host_of(self.settled(server)) for server in servers]
@@ -81,8 +51,9 @@ class TestCase(test_cli.TestCase):
         with fixtures.MockPatchObject(
             compute_api.ComputeApi, 'migrate', last_words
         ):
-            status, _, err = self.cli(*argv)
+            status, out, err = self.cli(*argv, '-f=json')
         self.assertEqual(130, status, err)
+        self.assertEqual('its end was not seen', json.loads(out)[-1]['result'])
         self.assertIn('again to carry on', err)
 
 
@@ -168,28 +139,33 @@ class DrainTest(TestCase):
         server = self.active(self.core, host='a')
         return self.act(server, 'os-stop')
 
-    def test_a_cold_move_needs_leave_and_survives_a_kill(self):
-        cold, live = self.stopped(), self.active(self.core, host='a')
+    def test_a_stopped_guest_needs_no_leave_and_survives_a_kill(self):
+        cold = self.stopped()
+        self.interrupted(*self.DRAIN)
+        self.assertEqual('VERIFY_RESIZE', self.settled(cold)['status'])
+        self.assertIn('a has no guests', self.text(*self.DRAIN))
+        self.assertEqual(['confirmed'], self.migrations())
+        self.assertEqual('SHUTOFF', self.settled(cold)['status'])
+
+    def test_a_restart_needs_leave(self):
+        server = self.active(self.core, host='a')
+        self.hypervisors['b'].fakeVersion = 9_000_000
+        self.audit_hosts()
         status, out, err = self.cli(*self.DRAIN)
         self.assertEqual(1, status)
+        self.assertIn('hypervisor is older', err)
         self.assertIn('--allow-cold', err)
-        self.assertIn(f'Left behind: {cold["id"]}', out)
-        self.assertEqual(['a', 'b'], self.hosts_of(cold, live))
-
-        self.interrupted(*self.DRAIN, '--allow-cold')
-        self.assertEqual('VERIFY_RESIZE', self.settled(cold)['status'])
-        self.assertIn(
-            'a has no guests', self.text(*self.DRAIN, '--allow-cold')
-        )
-        self.assertEqual(['completed', 'confirmed'], self.migrations())
-        self.assertEqual('SHUTOFF', self.settled(cold)['status'])
+        self.assertIn('No valid host', out)
+        self.assertIn(f'Left behind: guest ({server["id"]})', out)
+        self.text(*self.DRAIN, '--allow-cold')
+        self.assertEqual(['error', 'confirmed'], self.migrations())
 
     def test_the_resize_of_somebody_else_is_never_confirmed(self):
         server = self.stopped()
-        self.interrupted(*self.DRAIN, '--allow-cold')
+        self.interrupted(*self.DRAIN)
         self.finish_resize(self.settled(server), 'revertResize')
         self.move(server, 'migrate', {'host': 'b'})
-        self.text(*self.DRAIN, '--allow-cold', status=1)
+        self.text(*self.DRAIN, status=1)
         self.assertEqual(['reverted', 'finished'], self.migrations())
 
     def test_a_second_run_waits_for_the_migration_of_the_first(self):
@@ -214,15 +190,15 @@ class DrainTest(TestCase):
     def test_it_plans_again_if_the_cloud_changes(self):
         large = self.flavor(8, base.l3('ccd'))
         servers = [self.active(f, host='a') for f in (large, self.core)]
-        move = mover.Mover.move
+        migrate = compute_api.ComputeApi.migrate
 
-        def then_a_tenant_boots(*args):
-            failure = move(*args)
+        def then_a_tenant_boots(*args, **kwargs):
+            rejection = migrate(*args, **kwargs)
             if len(self.migrations()) == 1:
                 self.active(self.core, host='b')
-            return failure
+            return rejection
 
-        self.patch(mover.Mover, 'move', then_a_tenant_boots)
+        self.patch(compute_api.ComputeApi, 'migrate', then_a_tenant_boots)
         status, _, err = self.cli(*self.DRAIN)
         self.assertEqual(0, status, err)
         self.assertIn('Planning again, because b has changed', err)
@@ -237,7 +213,7 @@ class DrainTest(TestCase):
         self.answer('')
         self.assertIn('--yes', self.cli('drain', 'a', *APPLY).err)
 
-        self.roles = ['reader', 'member']
+        self.roles.remove('admin')
         self.assertIn("an administrator's", self.cli(*self.DRAIN).err)
         self.roles.append('admin')
 

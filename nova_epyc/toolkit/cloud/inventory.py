@@ -310,6 +310,9 @@ class ComputeNode:
     #: For a host on the stock driver, ``--topology`` as an encoded host map.
     #: The scheduler does not have it, so it never reaches the ledger.
     given_map: str | None = None
+    #: Nova live-migrates no guest to a lower version. 0 if it is not known,
+    #: or if Nova is set not to check.
+    hypervisor_version: int = 0
 
     @functools.cached_property
     def ledger(self) -> Ledger:

@@ -66,6 +66,8 @@ def figures(cloud: PlannedCloud, goal: goals.Goal) -> Figures:
             capacity.of_host(
                 dataclasses.replace(
                     host.compute,
+                    # No guest can own a unit of a host on the stock driver.
+                    given_map=None,
                     nodes=tuple(host.ledger.nodes),
                     guests=tuple(each.record for each in host.guests),
                 ),

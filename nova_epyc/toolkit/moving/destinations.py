@@ -3,7 +3,7 @@
 
 import bisect
 import collections
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 import dataclasses
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from nova_epyc.core.allocation.refusals import Refusal
 from nova_epyc.toolkit.cloud import admission
 from nova_epyc.toolkit.moving import goals
 from nova_epyc.toolkit.moving import planned
+from nova_epyc.toolkit.moving import rounds
 from nova_epyc.toolkit.moving.planned import Method
 from nova_epyc.toolkit.moving.planned import PlannedCloud
 from nova_epyc.toolkit.moving.planned import PlannedGuest
@@ -38,8 +39,8 @@ class StepWithCost(NamedTuple):
 class _Ranking:
     """The candidate hosts of one cell and zone, for one request."""
 
-    #: Sorted candidates, by kind of host. Apart from server groups, hosts of
-    #: one kind accept the same guests.
+    #: Sorted candidates, by kind of host. Apart from server groups and past
+    #: failures, hosts of one kind suit the same guests.
     by_kind: dict[Hashable, list[_Candidate]] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(list)
     )
@@ -55,7 +56,8 @@ class Destinations:
 
     def __init__(self, start: PlannedCloud, goal: goals.Goal) -> None:
         self.hosts = dict(start.hosts)
-        self._sketch = PlannedCloud(self.hosts, start.avoided)
+        self._cloud = PlannedCloud(self.hosts, start.avoided)
+        self._rounds = rounds.Rounds(goal.parallel)
         self._goal = goal
         self._rankings: dict[Hashable, _Ranking] = collections.defaultdict(
             _Ranking
@@ -65,12 +67,17 @@ class Destinations:
         self._history: dict[Hashable, list[str]] = collections.defaultdict(
             list
         )
-        self.update(start.hosts)
+        self.update((), start.hosts)
 
-    def update(self, changed: Mapping[str, PlannedHost]) -> None:
+    def update(
+        self, steps: Iterable[Step], changed: Mapping[str, PlannedHost]
+    ) -> None:
+        """Take in a plan's new steps, and the hosts as they leave them."""
+        for step in steps:
+            self._rounds.add(step.hosts)
         self.hosts.update(changed)
         for host in changed.values():
-            self._history[self._sketch.region(host)].append(host.name)
+            self._history[self._cloud.region(host)].append(host.name)
 
     def best(
         self, guest: PlannedGuest, trial: Mapping[str, PlannedHost]
@@ -95,24 +102,48 @@ class Destinations:
             found[1]
             for host in trial.values()
             if host.name != source
+            and self._goal.may_send(guest, method, host.name)
             and (found := self._candidate(host, new_guest))
         ]
         ranking = self._ranking(planned.region_of(guest.compute), new_guest)
-        for kind in ranking.by_kind.values():
-            for candidate in kind:
-                if not (
-                    candidate.name == source
-                    or candidate.name in trial
-                    or self.hosts[candidate.name].group_is_full(guest)
-                ):
-                    candidates.append(candidate)
-                    break
         now = PlannedCloud(collections.ChainMap(dict(trial), self.hosts))
-        for candidate in sorted(candidates):
+        here = now.hosts[source]
+
+        def is_open(candidate: _Candidate) -> bool:
+            host = self.hosts[candidate.name]
+            return not (
+                candidate.name == source
+                or candidate.name in trial
+                or host.group_is_full(guest)
+                or host.soft_cost(guest, here) > 0
+            ) and self._goal.may_send(guest, method, candidate.name)
+
+        for kind in ranking.by_kind.values():
+            candidates += self._first(source, filter(is_open, kind))
+        candidates.sort()
+        if self._goal.parallel > 1:
+            candidates.sort(
+                key=lambda each: (
+                    *each[:2],
+                    self._rounds.earliest(source, each.name),
+                )
+            )
+        for candidate in candidates:
             step = now.step(guest, method, now.hosts[candidate.name])
             if isinstance(step, Step) and goals.is_safe(step):
                 return StepWithCost(step, candidate.room_lost)
         return None
+
+    def _first(
+        self, source: str, candidates: Iterable[_Candidate]
+    ) -> Iterator[_Candidate]:
+        """Yield candidates, up to one that no other move keeps waiting."""
+        for candidate in candidates:
+            yield candidate
+            if self._goal.parallel == 1 or self._rounds.earliest(
+                candidate.name
+            ) <= self._rounds.earliest(source):
+                return
 
     def _ranking(
         self, region: Hashable, new_guest: admission.NewGuest
@@ -141,7 +172,14 @@ class Destinations:
         after = host.ledger.take(got)
         room = self._goal.room
         pages = tuple(cell.page_size for cell in got.cells)
-        return (host.ledger.allocator, alignment, pages), _Candidate(
+        kind = (
+            host.ledger.allocator,
+            host.compute.hypervisor_version,
+            alignment,
+            pages,
+            got.owned.bit_count(),
+        )
+        return kind, _Candidate(
             room(host.compute, host.ledger) - room(host.compute, after),
             alignment.extra_l3_domains if alignment else 0,
             after.free.bit_count(),

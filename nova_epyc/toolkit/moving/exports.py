@@ -6,6 +6,8 @@ import json
 import shlex
 
 from nova_epyc import errors
+from nova_epyc.toolkit import escaping
+from nova_epyc.toolkit.cloud import names
 from nova_epyc.toolkit.moving import compute_api
 from nova_epyc.toolkit.moving.planned import Method
 from nova_epyc.toolkit.moving.planned import Step
@@ -23,6 +25,10 @@ _PREAMBLE = f"""\
 # Makes each move in turn, and stops at the first that fails.
 set -eu
 export OS_COMPUTE_API_VERSION={compute_api.MICROVERSION}
+
+say() {{
+    printf '%s\\n' "$1"
+}}
 
 show() {{
     openstack server show --format value --column "$2" -- "$1"
@@ -62,7 +68,9 @@ def _commands(step: Step) -> str:
     there = str(step.destination)
     server = 'openstack', 'server'
     how = ['--live-migration'] if step.method is Method.LIVE else []
+    title = f'{names.server_title(step.guest)}: {step.method} to {there}'
     lines = [
+        ['say', escaping.for_terminal('; '.join([title, *step.warnings]))],
         ['expect', guest, step.source, state],
         [*server, 'migrate', *how, f'--host={there}', '--', guest],
     ]
@@ -83,7 +91,7 @@ def watcher_actions(steps: Sequence[Step]) -> str:
         if step.method is Method.LIVE and step.guest.state != 'active':
             raise errors.InputError(
                 f'Watcher live-migrates only active guests, and '
-                f'{step.guest.id} is {step.guest.state}'
+                f'{names.server_title(step.guest)} is {step.guest.state}'
             )
         actions.append(
             {

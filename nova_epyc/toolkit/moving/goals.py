@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """What ``defragment`` aims for, and the moves that it may use."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 import dataclasses
 import functools
 
@@ -12,6 +12,7 @@ from nova_epyc.core.ledger import Ledger
 from nova_epyc.core.topology.cpuset import Mask
 from nova_epyc.toolkit.cloud import admission
 from nova_epyc.toolkit.cloud import inventory
+from nova_epyc.toolkit.moving import failures
 from nova_epyc.toolkit.moving.planned import Method
 from nova_epyc.toolkit.moving.planned import PlannedCloud
 from nova_epyc.toolkit.moving.planned import PlannedGuest
@@ -35,6 +36,11 @@ class Goal:
     cold: bool = False
     #: The ids of guests that must stay.
     excluded: Collection[str] = ()
+    #: How many moves will be made at once.
+    parallel: int = 1
+    failed: failures.FailureLog = dataclasses.field(
+        default_factory=failures.FailureLog
+    )
 
     def room(self, host: inventory.ComputeNode, ledger: Ledger) -> int:
         """Count a host's free CCDs, or the guests of the flavor that fit."""
@@ -77,17 +83,34 @@ class Goal:
         record = guest.record
         if (
             record.task
+            or record.locked
+            or record.has_sriov_ports
             or record.id in self.excluded
             or guest.compute.unavailable
+            or guest.restarted
+            or self.failed.was_aborted(record)
         ):
-            return []
-        if guest.restarted:
             return []
         # With no known alignment, a move could make it worse unnoticed.
         if record.assignment.pinned and not guest.alignment:
             return []
         allowed = (Method.LIVE, Method.COLD) if self.cold else (Method.LIVE,)
-        return [each for each in allowed if not guest.obstacle(each)]
+        methods = [each for each in allowed if not guest.obstacle(each)]
+        if any(
+            self.failed.is_hopeless(record, each)
+            or self.failed.count(record, each) >= failures.TRIES
+            for each in methods
+        ):
+            return []
+        # That Nova refused a live migration is no reason to restart a guest.
+        return methods[:1] if self.failed.last_reason(record) else methods
+
+    def may_send(self, guest: PlannedGuest, method: Method, host: str) -> bool:
+        """Return whether a host is still worth a try for a guest."""
+        return not self.failed or not (
+            self.failed.refuses_all(host, method)
+            or host in self.failed.hosts_tried(guest.record, method)
+        )
 
     def unit_cpus(self, host: PlannedHost) -> list[list[Mask]]:
         """Return the CPUs of each CCD or CCX worth emptying, by node."""
@@ -100,8 +123,15 @@ class Goal:
 
 
 def is_safe(step: Step) -> bool:
-    """Return whether a step's pins are known and cost no alignment."""
-    return bool(step.claim and step.claim.pins_known and not step.loss)
+    """Return whether a step's pins are known, and its guest loses nothing."""
+    return bool(step.claim and step.claim.pins_known) and not (
+        step.loss or step.extra_cpus or step.soft_cost > 0
+    )
+
+
+def memory(steps: Iterable[Step]) -> int:
+    """Return the MiB of the guests that move, however they do."""
+    return sum(step.guest.flavor.memory_mib for step in steps)
 
 
 def realigned(step: Step) -> int:

@@ -3,7 +3,8 @@
 
 One move seldom frees a CCD or CCX, since stock Nova leaves several guests in
 each. So an option is a set of guests on one host, which must all leave to free
-some. The planner takes the option that gains the most per move.
+some. The planner takes the option that gains the most per move, and of equal
+ones that with the least memory to copy.
 """
 
 import collections
@@ -48,7 +49,7 @@ class _Planner:
     def __init__(self, start: PlannedCloud, goal: goals.Goal) -> None:
         self._goal = goal
         self._destinations = destinations.Destinations(start, goal)
-        self._sites = self._destinations.hosts
+        self._hosts = self._destinations.hosts
         self._room = goal.total(start)
         self._steps: list[Step] = []
         self._heap: list[tuple[tuple[float, ...], int, _Option]] = []
@@ -65,7 +66,7 @@ class _Planner:
         while made < len(self._steps) and not self._is_over():
             made = len(self._steps)
             self._stuck.clear()
-            for host in list(self._sites.values()):
+            for host in list(self._hosts.values()):
                 self._estimate(host)
             while self._heap and not self._is_over():
                 rank, _, option = heapq.heappop(self._heap)
@@ -86,7 +87,8 @@ class _Planner:
         if after <= before or not self._affords(moves):
             return None
         gains = (a - b for a, b in zip(after, before, strict=True))
-        return *(-gain / moves for gain in gains), moves
+        memory = sum(each.record.flavor.memory_mib for each in option.guests)
+        return *(-gain / moves for gain in gains), moves, memory
 
     def _push(self, option: _Option) -> None:
         if rank := self._rank(option):
@@ -96,7 +98,7 @@ class _Planner:
         self, option: _Option, expected_rank: tuple[float, ...]
     ) -> None:
         """Add an option's moves to the plan, if it still has its rank."""
-        host = self._sites[option.host.name]
+        host = self._hosts[option.host.name]
         if host is not option.host:
             if self._estimated_from[host.name] is not host:
                 self._estimate(host)
@@ -123,9 +125,10 @@ class _Planner:
         elif rank > expected_rank:
             self._push(actual)
         else:
-            self._steps += [choice.step for choice in choices]
+            steps = [choice.step for choice in choices]
+            self._steps += steps
             self._room += actual.room
-            self._destinations.update(changed)
+            self._destinations.update(steps, changed)
             self._estimate(changed[host.name])
 
     def _try(
@@ -136,7 +139,7 @@ class _Planner:
         The moves end at the first guest that has no destination.
         """
         changed: dict[str, PlannedHost] = {}
-        trial = PlannedCloud(collections.ChainMap(changed, self._sites))
+        trial = PlannedCloud(collections.ChainMap(changed, self._hosts))
         choices = []
         for guest in option.guests:
             if not (choice := self._destinations.best(guest, changed)):
@@ -223,10 +226,11 @@ def _emptying(
         if unit & freeable == unit
     ]
 
-    def batch_cost(batch: _Batch) -> tuple[int, int, int]:
+    def batch_cost(batch: _Batch) -> tuple[int, ...]:
         return (
             sum(choices[each].cost for each in batch),
             len(batch),
+            sum(each.record.flavor.memory_mib for each in batch),
             sum(owned[each].bit_count() for each in batch),
         )
 

@@ -5,14 +5,15 @@ Nova's records do not say which program began a resize. Confirming somebody
 else's would take away their chance to revert it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 import datetime
 import json
 import os
 import pathlib
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from nova_epyc import errors
+from nova_epyc.toolkit.moving import locks
 from nova_epyc.toolkit.moving.compute_api import ApiMigration
 
 # Nova records a migration within moments. The rest is for clocks that differ.
@@ -23,7 +24,8 @@ class MoveRecord(NamedTuple):
     """A move that is about to be requested from Nova."""
 
     guest: str
-    destination: str
+    #: None if the scheduler chooses.
+    destination: str | None
     live: bool
     #: The uuids of the guest's migrations before this one.
     earlier: Sequence[str]
@@ -43,44 +45,75 @@ class MoveRecord(NamedTuple):
         return (
             move.kind == ('live-migration' if self.live else 'migration')
             # The scheduler has not always answered yet.
-            and move.destination in (None, self.destination)
+            and (
+                move.destination in (None, self.destination)
+                or not self.destination
+            )
             and abs(began.replace(tzinfo=datetime.UTC) - written) < _MAX_DELAY
         )
 
 
 class Journal:
-    """Stores a file per guest, so that runs on several clouds can share it."""
+    """Stores a file per guest, so that runs on several clouds can share it.
+
+    A run keeps its files locked, so no other takes them while it lives.
+    """
 
     def __init__(self) -> None:
-        state = os.environ.get('XDG_STATE_HOME') or '~/.local/state'
-        self._folder = pathlib.Path(state).expanduser() / 'nova-epyc/moves'
+        self._folder = locks.state_folder() / 'moves'
+        self._held: dict[str, IO[str]] = {}
 
-    def read(self) -> list[MoveRecord]:
+    def adopt(self, guests: Collection[str]) -> list[MoveRecord]:
+        """Take over the records of some guests from runs that have ended."""
         found = []
-        for path in sorted(self._folder.glob('*.json')):
-            try:
-                found.append(MoveRecord(**json.loads(path.read_bytes())))
-            except (ValueError, TypeError):
-                raise errors.InputError(
-                    f'{path} is not a note of a move; remove it'
-                ) from None
+        with locks.writing(self._folder):
+            for path in sorted(self._folder.glob('*.json')):
+                if path.stem in guests and (stream := _lock_record(path)):
+                    self._held[path.stem] = stream
+                    found.append(_read_record(path))
         return found
 
     def write(self, record: MoveRecord) -> None:
         path = self._path(record)
         draft = path.with_suffix('.draft')
-        try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            draft.write_text(json.dumps(record._asdict()))
+        with locks.writing(self._folder):
+            # The lock of the guest's host keeps other runs from this draft.
+            stream = locks.try_lock(draft, 'w')
+            assert stream
+            self._held[record.guest] = stream
+            stream.write(json.dumps(record._asdict()))
+            stream.flush()
             draft.replace(path)
-        except OSError as error:
-            raise errors.InputError(
-                f'cannot note the move in {self._folder}: {error.strerror}; '
-                f'set XDG_STATE_HOME to a directory that can be written'
-            ) from None
 
     def drop(self, record: MoveRecord) -> None:
         self._path(record).unlink(missing_ok=True)
+        self._held.pop(record.guest).close()
+
+    def close(self) -> None:
+        """Leave the records of unfinished moves to a later run."""
+        while self._held:
+            self._held.popitem()[1].close()
 
     def _path(self, record: MoveRecord) -> pathlib.Path:
         return self._folder / f'{record.guest}.json'
+
+
+def _lock_record(path: pathlib.Path) -> IO[str] | None:
+    """Lock a record's file, unless its run has it or has just dropped it."""
+    try:
+        stream = locks.try_lock(path, 'r+')
+    except FileNotFoundError:
+        return None
+    if stream and not os.fstat(stream.fileno()).st_nlink:
+        stream.close()
+        return None
+    return stream
+
+
+def _read_record(path: pathlib.Path) -> MoveRecord:
+    try:
+        return MoveRecord(**json.loads(path.read_bytes()))
+    except (ValueError, TypeError):
+        raise errors.InputError(
+            f'{path} is not a note of a move; remove it'
+        ) from None

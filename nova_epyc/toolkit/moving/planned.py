@@ -2,8 +2,8 @@
 """A cloud as it would be after some moves, and the rules for making one.
 
 The destination's claim chooses a guest's pins. So a plan asks the same
-allocator in the same order, and holds only if its steps are made one at a
-time. A step's guest leaves its source after it has its new CPUs.
+allocator in the same order, and holds only if the steps that share a host are
+made in that order. A step's guest leaves its source after it has its new CPUs.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -30,7 +30,7 @@ from nova_epyc.toolkit.cloud.alignment import Alignment
 class Method(enum.StrEnum):
     LIVE = 'live'
     COLD = 'cold'
-    #: The guest is already moving.
+    #: The guest is already moving, or is between two states.
     WAIT = 'wait'
     #: No host can take the guest.
     NONE = 'none'
@@ -72,6 +72,12 @@ class PlannedGuest:
             return self.claim.alignment
         return alignment.of_guest(self.compute, self.record)
 
+    @property
+    def wants_company(self) -> bool:
+        """Return whether the guest is in a soft-affinity group."""
+        group = self.record.group
+        return bool(group and group.policy == 'soft-affinity')
+
     def obstacle(self, method: Method) -> str | None:
         """Return why the guest can move to no host by a method, or None."""
         record = self.record
@@ -93,11 +99,11 @@ class PlannedGuest:
 
     def as_new_guest(self, method: Method) -> admission.NewGuest:
         if method is Method.LIVE:
-            return self._live_ask
+            return self._as_running_guest
         return admission.NewGuest(self.record.flavor, self.record.request())
 
     @functools.cached_property
-    def _live_ask(self) -> admission.NewGuest:
+    def _as_running_guest(self) -> admission.NewGuest:
         record = self.record
         request = migration.live_request(
             self.compute.host_map,
@@ -172,17 +178,31 @@ class PlannedHost:
             for cell in got.cells
         )
 
-    def group_is_full(self, guest: PlannedGuest) -> bool:
-        """Return whether a guest's anti-affinity group is full here."""
-        group = guest.record.group
-        if not (group and group.policy == 'anti-affinity'):
-            return False
+    def fellow_members(self, guest: PlannedGuest) -> int:
+        """Count the other members of a guest's server group on this host."""
+        if not (group := guest.record.group):
+            return 0
         members = {
             each.record.id
             for each in self.guests
             if each.record.group and each.record.group.id == group.id
         }
-        return len(members) >= group.max_per_host
+        return len(members - {guest.record.id})
+
+    def group_is_full(self, guest: PlannedGuest) -> bool:
+        """Return whether a guest's anti-affinity group is full here."""
+        group = guest.record.group
+        if not (group and group.policy == 'anti-affinity'):
+            return False
+        return self.fellow_members(guest) >= group.max_per_host
+
+    def soft_cost(self, guest: PlannedGuest, source: 'PlannedHost') -> int:
+        """Return how much worse than a source this host suits a soft group."""
+        group = guest.record.group
+        if not (group and group.policy.startswith('soft-')):
+            return 0
+        more = self.fellow_members(guest) - source.fellow_members(guest)
+        return -more if guest.wants_company else more
 
     def why_refused(
         self, guest: PlannedGuest, method: Method, claim: ExpectedClaim
@@ -196,8 +216,11 @@ class PlannedHost:
         cells = zip(record.cells, claim.assignment.cells, strict=False)
         if any(a.page_size and a.page_size != b.page_size for a, b in cells):
             return 'its memory would get pages of another size'
+        source, target = guest.compute, self.compute
+        if 0 < target.hypervisor_version < source.hypervisor_version:
+            return f'the hypervisor is older than that of {source.name}'
         return live_migration.cpu_fault(
-            record.cpu_model, guest.compute.host_map, self.ledger.host_map
+            record.cpu_model, source.known_map, target.known_map
         )
 
     def without(self, guest: PlannedGuest) -> 'PlannedHost':
@@ -225,18 +248,23 @@ class PlannedHost:
 
 
 class Step(NamedTuple):
-    """One move of a plan or, with no destination, a guest that stays."""
+    """One move of a plan, or a guest that stays."""
 
     planned_guest: PlannedGuest
     method: Method
-    destination: str | None = None
+    #: The destination before the step. None if the scheduler is to choose.
+    target: PlannedHost | None = None
     claim: ExpectedClaim | None = None
     #: The source's free CPUs before the step.
     source_free: Mask | None = None
+    #: How much worse the guest's soft server group is served afterwards.
+    soft_cost: int = 0
     #: The next best destinations at this point of the plan.
     alternatives: tuple[str, ...] = ()
     #: Why the step is not a live migration.
     reason: str = ''
+    #: The hosts that must still be disabled or down, if the scheduler chooses.
+    closed_hosts: tuple[str, ...] = ()
 
     @property
     def guest(self) -> inventory.Guest:
@@ -247,11 +275,76 @@ class Step(NamedTuple):
         return self.planned_guest.compute.name
 
     @property
+    def destination(self) -> str | None:
+        return self.target.name if self.target else None
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        """Return the source, and the destination if there is one."""
+        return self.source, *filter(None, [self.destination])
+
+    @property
+    def is_move(self) -> bool:
+        return self.method in (Method.LIVE, Method.COLD)
+
+    @property
+    def by_scheduler(self) -> bool:
+        return self.is_move and not self.target
+
+    @property
+    def restarts(self) -> bool:
+        return self.method is Method.COLD and self.guest.state != 'stopped'
+
+    @property
+    def copied_mib(self) -> int:
+        """Return the memory that the step copies between hosts."""
+        live = self.method is Method.LIVE
+        return self.guest.flavor.memory_mib if live else 0
+
+    @property
+    def extra_cpus(self) -> int:
+        """Count the CPUs that a larger fence would add to the guest's own."""
+        if not self.claim:
+            return 0
+        after = self.claim.assignment.owned.bit_count()
+        return max(after - self.guest.assignment.owned.bit_count(), 0)
+
+    @property
+    def changes_zone(self) -> bool:
+        zone = self.planned_guest.compute.zone
+        return bool(self.target and self.target.compute.zone != zone)
+
+    @property
     def loss(self) -> str | None:
         """Describe the alignment that the guest may lose, or return None."""
-        return self.claim and loss(
-            self.planned_guest.alignment, self.claim.alignment
-        )
+        before = self.planned_guest.alignment
+        if self.by_scheduler and before:
+            return 'the scheduler may choose a host that aligns it worse'
+        return self.claim and loss(before, self.claim.alignment)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Describe what the guest's owner may mind, apart from ``loss``."""
+        if not self.is_move:
+            return []
+        guest, found = self.guest, []
+        if guest.locked:
+            found.append('it is locked')
+        if guest.has_sriov_ports and self.method is Method.LIVE:
+            found.append('Nova unplugs its SR-IOV ports while it moves')
+        if extra := self.extra_cpus:
+            owned = guest.assignment.owned.bit_count()
+            found.append(
+                f'with a larger fence it would own {owned + extra} CPUs, not '
+                f'{owned}'
+            )
+        if self.by_scheduler and guest.flavor.spec.pins_l3:
+            found.append('the scheduler may give it a larger fence')
+        if self.soft_cost > 0 and not self.planned_guest.wants_company:
+            found.append('it would join more of its soft-anti-affinity group')
+        if self.target and self.changes_zone:
+            found.append(f'it would be in zone {self.target.compute.zone}')
+        return found
 
 
 def loss(before: Alignment | None, after: Alignment | None) -> str | None:
@@ -311,9 +404,14 @@ class PlannedCloud:
         claim = target.expected_claim(guest.as_new_guest(method))
         if isinstance(claim, Refusal):
             return claim.message
-        free = self.hosts[guest.compute.name].ledger.free
+        source = self.hosts[guest.compute.name]
         return target.why_refused(guest, method, claim) or Step(
-            guest, method, target.name, claim, free
+            guest,
+            method,
+            target,
+            claim,
+            source.ledger.free,
+            target.soft_cost(guest, source),
         )
 
     def changes(self, step: Step) -> dict[str, PlannedHost]:

@@ -31,10 +31,11 @@ class _Path(NamedTuple):
 def improve(
     start: PlannedCloud, goal: goals.Goal, known: Sequence[Step]
 ) -> Sequence[Step]:
-    """Return a better or shorter plan than ``known``, or else ``known``."""
+    """Return a better, shorter or lighter plan than ``known``, or that one."""
     room = goal.total(start.after(known))
-    best = goal.score(room, sum(map(goals.realigned, known))), -len(known)
-    depth = len(known) - 1 if goal.is_met(room) else len(known) + _EXTRA_MOVES
+    score = goal.score(room, sum(map(goals.realigned, known)))
+    best = score, -len(known), -goals.memory(known)
+    depth = len(known) + (0 if goal.is_met(room) else _EXTRA_MOVES)
     if goal.budget is not None:
         depth = min(depth, goal.budget)
     guests = sum(len(host.guests) for host in start.hosts.values())
@@ -44,15 +45,17 @@ def improve(
 
     search, paths = _Search(goal), [_Path(start)]
     for moves in range(1, depth + 1):
-        ranked = []
+        ranked, met = [], False
         for path in search.extend(paths):
             room, progress = search.evaluate(path.cloud)
             score = goal.score(room, path.realigned)
-            if (score, -moves) > best:
-                best, known = (score, -moves), path.steps
-            if goal.is_met(room):
-                return known
-            ranked.append(((room + progress, path.realigned), path))
+            memory = goals.memory(path.steps)
+            if (score, -moves, -memory) > best:
+                best, known = (score, -moves, -memory), path.steps
+            met = met or goal.is_met(room)
+            ranked.append(((room + progress, path.realigned, -memory), path))
+        if met:
+            break
         kept = heapq.nlargest(
             _MAX_TRIES // tries, ranked, lambda each: each[0]
         )
@@ -90,7 +93,8 @@ class _Search:
                     steps = [
                         step
                         for target in cloud.targets(guest)
-                        if isinstance(
+                        if self._goal.may_send(guest, method, target.name)
+                        and isinstance(
                             step := cloud.step(guest, method, target), Step
                         )
                         and goals.is_safe(step)

@@ -201,10 +201,12 @@ class ExportTest(test_cloud.TestCase):
             'a', ('core', 0, 1, 2), ('core', 4, 5), ('core', 8)
         )
         source = clouds.edited(source, 1, state='stopped')
+        source = clouds.edited(source, name="$(false)'\n\x1b[2J", locked=True)
+        self.source = source
         self.drain = 'drain', 'a', self.saved(source, clouds.host(self.THERE))
 
     def run_script(self, **first):
-        script = self.text(*self.drain, '--allow-cold', '--export=openstack')
+        script = self.text(*self.drain, '--export=openstack')
         servers = {
             f'a{n}': {'host': 'a', 'vm_state': 'active'} for n in range(3)
         }
@@ -224,6 +226,10 @@ class ExportTest(test_cloud.TestCase):
     def test_the_script_makes_each_move(self):
         done, calls = self.run_script()
         self.assertEqual((0, ''), (done.returncode, done.stderr))
+        self.assertEqual(
+            r"$(false)'\n\x1b[2J (a0): live to b's $(host)\n; x; it is locked",
+            done.stdout.splitlines()[0],
+        )
         host = f'--host={self.THERE}'
         self.assertEqual(
             [
@@ -241,8 +247,12 @@ class ExportTest(test_cloud.TestCase):
             self.assertEqual((1, moves), (done.returncode, len(calls)))
             self.assertIn('a0 is active on', done.stderr)
 
-    def test_watchers_actions_leave_out_cold_moves(self):
-        status, out, err = self.cli(*self.drain, '--export=watcher')
+    def test_watchers_actions_leave_out_restarts(self):
+        source = clouds.edited(
+            self.source, 1, state='active', cpu_model='EPYC-Genoa'
+        )
+        cloud = self.saved(source, clouds.host(self.THERE))
+        status, out, err = self.cli('drain', 'a', cloud, '--export=watcher')
         self.assertEqual(1, status)
         self.assertIn('Leaving out 1 cold move', err)
         self.assertIn('migrate:1', err)

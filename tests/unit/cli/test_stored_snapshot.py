@@ -156,6 +156,7 @@ class Version3Test(TestCase):
             isolating_traits={'CUSTOM_LICENSED'},
             processor=('x86_64', 'AMD', 'EPYC-Rome', 64, '0,32 1,33'),
             given_map=host.map_text,
+            hypervisor_version=10_001_000,
         )
 
     def test_the_latest_sample_is_what_this_release_writes(self):

@@ -301,6 +301,9 @@ class _Reader:
             aggregates=tuple(each.name for each in aggregates),
             isolating_traits=_isolating_traits(aggregates),
             processor=records.processor(row.cpu_info, stored),
+            hypervisor_version=0
+            if CONF.workarounds.skip_hypervisor_version_check_on_lm
+            else row.hypervisor_version,
         )
 
     def _unavailable(

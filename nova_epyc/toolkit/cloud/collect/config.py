@@ -28,6 +28,10 @@ def load(files: Sequence[str], directories: Sequence[str]) -> None:
     for group in 'database', 'api_database':
         CONF.set_override('max_retries', 1, group)
         CONF.set_override('retry_interval', 1, group)
+    # Nova waits for Placement for ever, and tries once.
+    CONF.set_default('timeout', 60, 'placement')
+    for name in 'connect_retries', 'status_code_retries':
+        CONF.set_default(name, 3, 'placement')
     try:
         config.parse_args(argv, init_rpc=False)
     except cfg.ConfigFileParseError as error:

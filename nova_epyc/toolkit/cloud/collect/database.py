@@ -84,7 +84,7 @@ def _nodes(context: Any, hosts: Only) -> Sequence[Any]:
             table,
             'id uuid host hypervisor_hostname numa_topology stats pci_stats '
             'cpu_info vcpus memory_mb local_gb cpu_allocation_ratio '
-            'ram_allocation_ratio',
+            'ram_allocation_ratio hypervisor_version',
         ).filter(_among(table.host, hosts))
     )
 
