@@ -18,11 +18,12 @@ from nova_epyc.seams import convert
 
 def with_owned_cpus(request: Request, flavor: Any, instance: Any) -> Request:
     """Return a request that knows what the instance owns under this flavor."""
-    topology = instance.numa_topology
-    if not (_needs_record(request) and flavor.id == instance.flavor.id):
-        return request
-    owned = convert.assignment_of(topology).owned.bit_count()
-    return dataclasses.replace(request, owned_now=owned)
+    if _needs_record(request) and flavor.id == instance.flavor.id:
+        # In an unshelve, Nova has not loaded the topology from its database.
+        with base.failing_open('read what the guest owns'):
+            owned = convert.assignment_of(instance.numa_topology).owned
+            return dataclasses.replace(request, owned_now=owned.bit_count())
+    return request
 
 
 def with_recorded_cpus(request: Request, spec_obj: Any) -> Request:
