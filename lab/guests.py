@@ -16,7 +16,7 @@ from lab import processes
 
 # An emulated vCPU can go unscheduled for seconds, which the kernel's timer
 # checks and watchdogs would take for broken hardware.
-_KERNEL_ARGUMENTS = (
+KERNEL_ARGUMENTS = (
     'console=ttyS0 quiet no_timer_check nowatchdog tsc=reliable '
     'mitigations=off cryptomgr.notests rcupdate.rcu_cpu_stall_suppress=1'
 )
@@ -50,11 +50,11 @@ def upload_images() -> None:
         disk = scratch / 'disk'
         disk.write_bytes(bytes(1024 * 1024))
         kernel = _upload('kernel', layout.KERNEL, 'aki', 'aki')
-        ramdisk = _upload('initramfs', _initramfs(scratch), 'ari', 'ari')
+        ramdisk = _upload('initramfs', initramfs(scratch), 'ari', 'ari')
         _upload(cloud.BLANK_IMAGE, disk, 'raw', 'bare')
         for image, arguments in (
-            (cloud.REPORTING_IMAGE, _KERNEL_ARGUMENTS),
-            (USER_DATA_IMAGE, f'{_KERNEL_ARGUMENTS} run_user_data=yes'),
+            (cloud.REPORTING_IMAGE, KERNEL_ARGUMENTS),
+            (USER_DATA_IMAGE, f'{KERNEL_ARGUMENTS} run_user_data=yes'),
         ):
             _upload(
                 *(image, disk, 'raw', 'bare'),
@@ -62,20 +62,21 @@ def upload_images() -> None:
                 f'--property=ramdisk_id={ramdisk}',
                 f'--property=os_command_line={arguments}',
             )
-        disk.write_bytes(_spinning_sector().ljust(1024 * 1024, b'\0'))
+        # A jump to itself.
+        disk.write_bytes(bootable_disk(b'\xeb\xfe'))
         _upload(cloud.BUSY_IMAGE, disk, 'raw', 'bare')
 
 
-def _spinning_sector() -> bytes:
-    """Return a boot sector that loops for ever."""
+def bootable_disk(code: bytes) -> bytes:
+    """Return a disk of 1 MiB whose boot sector runs some machine code."""
     # Nova refuses a boot sector without a partition.
     partition = struct.pack('<B3xB3xII', 0x80, 0x83, 1, 2047)
-    return (b'\xeb\xfe'.ljust(446, b'\0') + partition).ljust(
-        510, b'\0'
-    ) + b'\x55\xaa'
+    sector = (code.ljust(446, b'\0') + partition).ljust(510, b'\0')
+    return (sector + b'\x55\xaa').ljust(1024 * 1024, b'\0')
 
 
-def _initramfs(scratch: pathlib.Path) -> pathlib.Path:
+def initramfs(scratch: pathlib.Path) -> pathlib.Path:
+    """Build an initramfs around ``guest-init.sh``, and return its path."""
     tree = scratch / 'tree'
     (tree / 'bin').mkdir(parents=True)
     shutil.copy('/bin/busybox', tree / 'bin')

@@ -12,6 +12,7 @@ import pathlib
 import sys
 
 from lxml import etree
+from nova.tests.fixtures import libvirt as fakelibvirt
 
 from lab import samples
 from nova_epyc.testing import machine
@@ -36,15 +37,19 @@ def _xml(nova: cloud.Cloud, sample: samples.Sample) -> str:
         nova.flags(cpu_mode='custom', cpu_models=[model], group='libvirt')
     else:
         nova.flags(cpu_mode='host-passthrough', cpu_models=[], group='libvirt')
-    host = f'{sample.host}-{model}-{sample.snp}'.replace('/', '-').lower()
+    kind = sample.host, model, sample.snp, sample.gpus
+    host = '-'.join(map(str, kind)).replace('/', '-').lower()
     if host not in nova.hypervisors:
         sev = ('sev', 'sev-snp') if sample.snp else ()
-        nova.add_host(host, _machine(sample.host).but(sev=sev))
+        pci = fakelibvirt.HostPCIDevicesInfo(sample.gpus, num_pfs=0, num_vfs=0)
+        nova.add_host(host, _machine(sample.host).but(sev=sev, pci=pci))
     image = {'hw_machine_type': 'q35'} if sample.q35 else {}
     if sample.snp:
         image |= {'hw_firmware_type': 'uefi', 'hw_firmware_stateless': 'true'}
     pairs = f'cpu_policy=dedicated {sample.specs}'.split()
     specs = {f'hw:{k}': v for k, v in (pair.split('=') for pair in pairs)}
+    if sample.gpus:
+        specs['pci_passthrough:alias'] = f'gpu:{sample.gpus}'
     server = nova.boot(
         nova.flavor(sample.vcpus, specs, sample.memory_gib * 1024),
         nova.image(**image) if image else None,
@@ -59,6 +64,16 @@ def _xml(nova: cloud.Cloud, sample: samples.Sample) -> str:
 
 def main() -> None:
     with cloud.Cloud.running() as nova:
+        gpu = {
+            'vendor_id': fakelibvirt.PCI_VEND_ID,
+            'product_id': fakelibvirt.PCI_PROD_ID,
+        }
+        alias = {**gpu, 'name': 'gpu', 'device_type': 'type-PCI'}
+        nova.flags(
+            device_spec=[json.dumps(gpu)],
+            alias=[json.dumps(alias)],
+            group='pci',
+        )
         written = {sample.name: _xml(nova, sample) for sample in samples.ALL}
     pathlib.Path(sys.argv[1]).write_text(json.dumps(written))
 

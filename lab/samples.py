@@ -2,6 +2,12 @@
 """Guests too large for the lab to boot, whose XML libvirt must still take."""
 
 import dataclasses
+import functools
+import json
+import sys
+
+from lab import layout
+from lab import processes
 
 #: The tuning guide's host, with its 200 huge pages of 1 GiB.
 REFERENCE = 'reference'
@@ -27,6 +33,8 @@ class Sample:
     forbidden: tuple[str, ...] = ()
     #: Whether the host has SEV-SNP, and the image suits it.
     snp: bool = False
+    #: The GPUs of the host, all of which the guest gets.
+    gpus: int = 0
 
 
 _STATIC = ('mem-lock=on', 'mem-merge=off', 'hugepages-1G')
@@ -42,6 +50,12 @@ _X2APIC = (
     _SPLIT,
 )
 _WAITS = ('kvm-pv-unhalt=on', 'kvm-poll-control=on')
+_LOW_LATENCY = (
+    'kvm-hint-dedicated=on',
+    'kvm-poll-control=on',
+    'kvm-pit.lost_tick_policy=discard',
+)
+_IO_THREAD = '"iothread":"iothread1"'
 # What a named model must be given when it replaces host-passthrough.
 _AS_HOST = ('svm=on', 'pmu=on', 'host-phys-bits=on')
 _CCX = 'l3_pinning=ccx'
@@ -81,7 +95,29 @@ VERSIONED = Sample(
     cpu_model='EPYC-Milan-v2',
 )
 
+GPUS = Sample(
+    'GPUs on two cells',
+    REFERENCE,
+    2,
+    f'{_CCX} numa_nodes=2 epyc_device_nodes=true epyc_io_thread=true',
+    (2, 1, 1, 1),
+    memory_gib=1,
+    q35=True,
+    gpus=3,
+    arguments=('pxb-pcie', '"numa_node":1', _IO_THREAD),
+    cpu_model='EPYC-Rome',
+)
+
 ALL = (
+    GPUS,
+    Sample(
+        'low latency and an I/O thread',
+        REFERENCE,
+        6,
+        f'{_CCX} epyc_low_latency=true epyc_io_thread=true',
+        (1, 1, 3, 2),
+        arguments=(*_LOW_LATENCY, _IO_THREAD),
+    ),
     _row(240, 200, 'ccx', (2, 15, 4, 2)),
     _row(120, 100, 'ccx', (1, 15, 4, 2)),
     _row(56, 50, 'ccx', (1, 7, 4, 2)),
@@ -209,3 +245,12 @@ ALL = (
         cpu_model='EPYC-Milan',
     ),
 )
+
+
+@functools.cache
+def written() -> dict[str, str]:
+    """Return the XML that Nova and the driver write, by sample name."""
+    # Cached, because two scenarios need it and it takes a cloud to write.
+    output = layout.RUN / 'samples.json'
+    processes.run([sys.executable, '-P', '-m', 'lab.sample_xml', output])
+    return dict(json.loads(output.read_text()))

@@ -9,6 +9,7 @@ import libvirt
 from lxml import etree
 
 from lab import cpulist
+from lab import device_guest
 from lab import errors
 from lab import hosts
 from lab import machines
@@ -116,6 +117,13 @@ class XmlChecker:
             self.changes['memory bound to node 0'] += 1
             for binding in bindings:
                 binding.set('nodeset', '0')
+        [devices] = domain.findall('devices')
+        for device in devices.findall('hostdev[address]'):
+            devices.replace(device, device_guest.stand_in(device))
+            self.changes['a device on a cell replaced by an emulated one'] += 1
+        for volume in devices.findall('disk/source[@protocol="fake"]/..'):
+            devices.remove(volume)
+            self.changes["a volume of Nova's fake driver removed"] += 1
         # The loader is Nova's. Debian 12 has no stateless firmware, and its
         # libvirt refuses the secure flag when it picks the firmware itself.
         for path in (

@@ -16,6 +16,7 @@ ALL = {
     'moves': 'moves',
     'affinity': 'affinity',
     'libvirt-xml': 'libvirt_xml',
+    'guest-tuning': 'guest_tuning',
     'crash': 'crash',
     'commands': 'commands',
     'defragment': 'defragment',

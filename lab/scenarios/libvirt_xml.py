@@ -3,10 +3,8 @@
 
 from collections.abc import Iterator
 import contextlib
-import json
 import os
 import pathlib
-import sys
 
 from lxml import etree
 
@@ -30,9 +28,7 @@ _NEWER = (
 
 def run() -> None:
     """Try the lab's samples, and whatever XML the tests have saved."""
-    output = layout.RUN / 'samples.json'
-    processes.run([sys.executable, '-P', '-m', 'lab.sample_xml', output])
-    written = json.loads(output.read_text())
+    written = samples.written()
     guests: list[tuple[str, str, tuple[int, ...], tuple[str, ...]]] = [
         (each.name, written[each.name], each.shape, (_BOUND, *each.arguments))
         for each in samples.ALL
@@ -119,6 +115,7 @@ def _saved_by_the_tests() -> Iterator[tuple[str, str, tuple[int, ...]]]:
             'features',
             'os/type',
             'devices/iommu',
+            'devices/controller',
         ]
         kind = tuple(
             etree.tostring(each) for p in parts for each in domain.iterfind(p)
