@@ -46,8 +46,8 @@ class Applier:
         self._resume()
         most, stale_plans = None, 0
         while True:
-            snapshot = self._cloud.snapshot
-            run.drained_by_others = run.locks.drained_by_others(snapshot)
+            hosts = self._cloud.snapshot.hosts
+            run.drained_by_others = run.locks.drained_by_others(hosts)
             steps = plan()
             if not (moves := _next_moves(steps)):
                 if self._wait_for_busy_guests(steps):
@@ -178,7 +178,7 @@ class Applier:
         self, is_done: Callable[[], bool], seconds: float, what: str
     ) -> bool:
         """Poll ``is_done`` with growing pauses. Return False on a timeout."""
-        self._say(f'Waiting up to {progress.duration(seconds)} for {what}.')
+        self._say(f'{progress.waiting(seconds, what)}.')
         began = time.monotonic()
         while not is_done():
             waited = time.monotonic() - began
@@ -190,9 +190,7 @@ class Applier:
     def _pause(
         self, left: float, what: str, seconds: float = dispatcher.TICK_SECONDS
     ) -> None:
-        self._run.progress.status(
-            f'Waiting up to {progress.duration(left)} for {what}'
-        )
+        self._run.progress.status(progress.waiting(left, what))
         time.sleep(seconds)
 
 

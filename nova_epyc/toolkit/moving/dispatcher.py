@@ -35,9 +35,9 @@ TICK_SECONDS = 0.05
 class _Pending:
     number: int
     step: Step
-    #: When the step first had to wait for somebody else, and for what.
-    waiting_since: float | None = None
+    #: What the step waits for, and when it will stop waiting.
     waiting_for: str = ''
+    deadline: float = 0
     next_try: float = 0
 
 
@@ -137,23 +137,22 @@ class Dispatcher:
     def _wait(self, pending: _Pending, what: str, seconds: float) -> bool:
         """Put a step off for a while. Return False if its time is up."""
         now = time.monotonic()
-        if pending.waiting_since is None or pending.waiting_for != what:
-            pending.waiting_since, pending.waiting_for = now, what
-            self._say(
-                f'Waiting up to {progress.duration(seconds)} for {what}.'
-            )
-        waited = now - pending.waiting_since
-        pending.next_try = now + mover.pause(waited)
-        return waited < seconds
+        if pending.waiting_for != what:
+            pending.waiting_for, pending.deadline = what, now + seconds
+            self._say(f'{progress.waiting(seconds, what)}.')
+        left = pending.deadline - now
+        pending.next_try = now + mover.pause(seconds - left)
+        return left > 0
 
     def _change_before(
         self, step: Step, hosts: Sequence[inventory.ComputeNode]
     ) -> str | None:
         run, guest = self._run, step.guest
-        drained = run.locks.drained_by_others(run.cloud.snapshot)
-        for name in sorted(drained.difference(run.drained_by_others)):
-            if step.by_scheduler or name in step.hosts:
-                return f'another run is draining {name}'
+        drained = run.locks.drained_by_others(
+            run.cloud.snapshot.hosts if step.by_scheduler else hosts
+        )
+        if new := drained.difference(run.drained_by_others):
+            return f'another run is draining {min(new)}'
         if change := rechecks.change_before(step, hosts, run.optional):
             return change
         if run.mover.api.server(guest.id) != (step.source, guest.state, None):
@@ -194,9 +193,9 @@ class Dispatcher:
         said = f'{len(self._running)} under way, {self._time_left()}'
         if self._error:
             return f'{said}; stopping: {self._error}'
-        if not self._running and self._pending[0].waiting_for:
-            said = f'{self._time_left()}; waiting for '
-            said += self._pending[0].waiting_for
+        if not self._running and (first := self._pending[0]).waiting_for:
+            left = first.deadline - time.monotonic()
+            return progress.waiting(left, first.waiting_for)
         return f'{self._run.moved} moved, {len(self._pending)} to go, {said}'
 
     def _poll(self, running: _Running) -> None:

@@ -141,10 +141,13 @@ class _Planner:
         for method in self._methods(guest):
             if step := self._best(cloud, guest, method):
                 return step
-            if self._failed.count(record, method) and (
+            if self._has_met_failures(guest, method) and (
                 step := self._by_scheduler(guest, method)
             ):
-                return step._replace(reason=f'last time, {failure}')
+                why = f'its move failed: {failure}' if failure else ''
+                return step._replace(
+                    reason=why or self._nearest(cloud, guest, method)
+                )
         if failure:
             why = f'its move failed: {failure}'
         elif not_live and not_cold:
@@ -164,6 +167,16 @@ class _Planner:
             if not guest.obstacle(method)
             and not self._failed.is_hopeless(guest.record, method)
         ]
+
+    def _has_met_failures(self, guest: PlannedGuest, method: Method) -> bool:
+        """Return whether failed moves have cost a guest any destination."""
+        return bool(self._failed) and (
+            bool(self._failed.count(guest.record, method))
+            or any(
+                self._failed.refuses_all(host.name, method)
+                for host in self._reach(self.start, guest)
+            )
+        )
 
     def _reach(
         self, cloud: PlannedCloud, guest: PlannedGuest
@@ -314,7 +327,7 @@ class _Planner:
             moves = self._moves(self.start, guest, method)
             if count := sum(map(self.is_made, moves)):
                 return method, count
-            if self._failed.count(guest.record, method):
+            if self._has_met_failures(guest, method):
                 break
         return None
 

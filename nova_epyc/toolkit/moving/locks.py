@@ -71,18 +71,20 @@ class HostLocks:
             time.sleep(0.05)
         raise errors.InputError(f'another run is draining {host.name}')
 
-    def drained_by_others(self, cloud: inventory.CloudSnapshot) -> set[str]:
-        """Return the names of the hosts that other runs are emptying."""
-        taken = set()
+    def drained_by_others(
+        self, hosts: Collection[inventory.ComputeNode]
+    ) -> set[str]:
+        """Return the names of those hosts that other runs are emptying."""
+        names, taken = {host.provider: host.name for host in hosts}, set()
         with writing(self._folder):
             for path in self._folder.glob(f'*{_DRAINING}'):
-                if path.name in self._held:
+                if path.name in self._held or path.stem not in names:
                     continue
                 if stream := try_lock(path, 'a+', fcntl.LOCK_SH):
                     stream.close()
                 else:
-                    taken.add(path.stem)
-        return {host.name for host in cloud.hosts if host.provider in taken}
+                    taken.add(names[path.stem])
+        return taken
 
     def start_move(self, hosts: Collection[inventory.ComputeNode]) -> bool:
         """Lock all of a move's hosts, or none if another run has one."""

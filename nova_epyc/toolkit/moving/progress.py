@@ -21,6 +21,10 @@ def duration(seconds: float) -> str:
     return ' '.join(f'{count} {unit}' for count, unit in parts if count)
 
 
+def waiting(seconds: float, what: str) -> str:
+    return f'Waiting up to {duration(seconds)} for {what}'
+
+
 class Progress:
     """Prints lines, and on a terminal keeps a status line below them."""
 

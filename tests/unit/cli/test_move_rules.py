@@ -167,6 +167,22 @@ class DrainTest(TestCase):
         tries, _ = self.tries(hosts, lambda *_: False, 'c')
         self.assertEqual(['b'] * 3, tries)
 
+    def test_the_scheduler_is_asked_before_a_guest_is_restarted(self):
+        source = clouds.host('a', *(('core', n) for n in range(4)))
+        cloud = inventory.CloudSnapshot(
+            [source, clouds.host('b')], filters=('EpycTopologyFilter',)
+        )
+        rules = drain.Rules(last_resort=True)
+        for step in drain.plan(cloud, ['a'], rules)[:3]:
+            rules.failed.add(step, Outcome(Failure.REFUSED, 'no'))
+        self.assertEqual(
+            [('live', None)] * 4,
+            [
+                (s.method, s.destination)
+                for s in drain.plan(cloud, ['a'], rules)
+            ],
+        )
+
     def test_guests_that_every_host_refuses_hold_no_other_back(self):
         bad = [('core', n, n + 1) for n in (0, 2, 4)]
         hosts = clouds.host('a', *bad, ('core', 8)), *map(clouds.host, 'bc')
