@@ -19,6 +19,7 @@ ALL = {
     'guest-tuning': 'guest_tuning',
     'crash': 'crash',
     'commands': 'commands',
+    'manual': 'manual',
     'defragment': 'defragment',
     'measure': 'measure',
     'metadefs': 'metadefs',
