@@ -1,10 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Assessing a cloud that has nothing of ours installed."""
 
-import threading
-
 from lxml import etree
-import sqlalchemy
 
 from tests.functional import base
 from tests.functional import test_cli
@@ -42,19 +39,8 @@ class StockCloudTest(test_cli.TestCase):
         caps = self.file(samples.capabilities(rome.host))
         lscpu = self.file(samples.lscpu_e(milan.host))
         given = f'--topology=*={caps}', f'--topology=*={lscpu}'
-        verbs, ours = set(), threading.get_ident()
-
-        def record(connection, cursor, statement, *_):
-            if threading.get_ident() == ours:
-                verbs.add(statement.split()[0].upper())
-
-        event = sqlalchemy.engine.Engine, 'before_cursor_execute', record
-        sqlalchemy.event.listen(*event)
-        try:
+        with self.only_reading():
             found = test_assess.figures(self.rows('assess', *given))
-        finally:
-            sqlalchemy.event.remove(*event)
-        self.assertEqual({'SELECT'}, verbs - {'BEGIN', 'PRAGMA'})
         self.assertEqual(
             sum(span > 1 for span in spans.values()),
             found['all']['scattered_guests'],

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The command line's answers, against what Nova then does."""
 
+import contextlib
 import json
 import threading
 
@@ -33,6 +34,24 @@ class TestCase(shell.Mixin, base.TestCase):
                 f'/os-aggregates/{made["id"]}/action',
                 {'set_metadata': {'metadata': metadata}},
             )
+
+    @contextlib.contextmanager
+    def only_reading(self):
+        """Check that a block sends the databases nothing but SELECT."""
+        verbs, ours = set(), threading.get_ident()
+
+        def record(connection, cursor, statement, *_):
+            # Nova's own threads write meanwhile.
+            if threading.get_ident() == ours:
+                verbs.add(statement.split()[0].upper())
+
+        event = sqlalchemy.engine.Engine, 'before_cursor_execute', record
+        sqlalchemy.event.listen(*event)
+        try:
+            yield
+        finally:
+            sqlalchemy.event.remove(*event)
+        self.assertEqual({'SELECT'}, verbs - {'BEGIN', 'PRAGMA'})
 
     def fits(self, flavor):
         [row] = self.rows('capacity', '--scope=cloud', '--flavor', flavor)
@@ -267,20 +286,8 @@ class CellsTest(TestCase):
         flavor = self.flavor(6, base.l3('ccx'))
         for host in 'one', 'two':
             self.active(flavor, host=host)
-        verbs, ours = set(), threading.get_ident()
-
-        def record(connection, cursor, statement, *_):
-            # Nova's own threads write meanwhile.
-            if threading.get_ident() == ours:
-                verbs.add(statement.split()[0].upper())
-
-        event = sqlalchemy.engine.Engine, 'before_cursor_execute', record
-        sqlalchemy.event.listen(*event)
-        try:
+        with self.only_reading():
             path = self.snapshot()
-        finally:
-            sqlalchemy.event.remove(*event)
-        self.assertEqual({'SELECT'}, verbs - {'BEGIN', 'PRAGMA'})
 
         rows = self.rows('capacity', '--snapshot', path)
         self.assertEqual(rows, self.rows('capacity'))
