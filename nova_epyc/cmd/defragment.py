@@ -80,8 +80,17 @@ class Defragment(moving.PlanCommand):
         clouds.warn_of_unfollowed_checks(
             cloud,
             [*involved, goal.new_guest.flavor] if goal.new_guest else involved,
+            [flavors.image(args), *(step.guest.image for step in steps)],
         )
-        lines = [_compare(goal, before, after), '', _verdict(goal, proposal)]
+        lines = [_compare(cloud, goal, before, after), '']
+        if goal.new_guest or _has_figures(cloud):
+            lines.append(_verdict(goal, proposal))
+        if stock := _stock_hosts(cloud):
+            lines.append(
+                f'The figures on caches leave out '
+                f'{words.count(stock, "host")} on the stock driver. '
+                f'`nova-epyc assess` says what moves would win there.'
+            )
         lines += moving.memory_to_copy(steps)
         if better := defragment.if_packing(cloud, goal, avoided, proposal):
             hosts, other = better
@@ -101,7 +110,7 @@ class Defragment(moving.PlanCommand):
         cloud = _within(args, cloud)
         goal = _goal(args, cloud, 0)
         now = defragment.figures(PlannedCloud.of(cloud.hosts), goal)
-        text = _compare(goal, self._before or now, now)
+        text = _compare(cloud, goal, self._before or now, now)
         return text, not goal.new_guest or goal.is_met(now.room)
 
 
@@ -139,8 +148,23 @@ def _goal(
     )
 
 
+def _stock_hosts(cloud: inventory.CloudSnapshot) -> int:
+    """Count the hosts that have dedicated CPUs and run the stock driver."""
+    return sum(
+        bool(host.map_text is None and host.ledger.dedicated)
+        for host in cloud.hosts
+    )
+
+
+def _has_figures(cloud: inventory.CloudSnapshot) -> bool:
+    return not _stock_hosts(cloud) or any(h.map_text for h in cloud.hosts)
+
+
 def _compare(
-    goal: goals.Goal, before: defragment.Figures, after: defragment.Figures
+    cloud: inventory.CloudSnapshot,
+    goal: goals.Goal,
+    before: defragment.Figures,
+    after: defragment.Figures,
 ) -> str:
     rows: list[list[object]] = [
         ['', 'before', 'after'],
@@ -149,6 +173,9 @@ def _compare(
         ['stranded CPUs', before.stranded, after.stranded],
         [f'aligned guests, of {after.pinned}', before.aligned, after.aligned],
     ]
+    if not _has_figures(cloud):
+        rows[-1][0] = 'aligned guests'
+        rows[1:] = [[row[0], base.UNKNOWN, base.UNKNOWN] for row in rows[1:]]
     if goal.new_guest:
         rows.append(
             [f'room for {goal.new_guest.flavor.name}', before.room, after.room]

@@ -129,5 +129,8 @@ class FilterTest(test_cli.TestCase):
                 for row in self.rows('drain', 'a', status=1)
             },
         )
+        room = 'defragment', '--within=b', '--flavor', self.plain
+        self.text(*room, status=1)
+        self.text(*room, f'--image-property={key}=required')
         self.refused(self.plain, host='b')
         self.active(self.plain, image, host='b')

@@ -167,7 +167,7 @@ def _knows_aliases(
 def host_refusal(
     host: inventory.ComputeNode,
     flavor: inventory.Flavor,
-    request: Request | None = None,
+    request: Request,
 ) -> Refusal | None:
     """Return why a host's service or aggregates rule a flavor out, if so.
 
@@ -189,16 +189,13 @@ def host_refusal(
     return None
 
 
-def _required_traits(
-    flavor: inventory.Flavor, request: Request | None
-) -> set[str]:
+def _required_traits(flavor: inventory.Flavor, request: Request) -> set[str]:
     """Return the traits that let a guest into an isolated aggregate."""
     found = needs.stated(flavor.extra_specs)[1]['required']
-    if request:
-        # Our trait is asked of the root provider, which Nova does not count.
-        found |= request.needs.required - {traits.required_by(request.spec)}
-        found.update(filter(None, [request.needs.encryption]))
-        found.update(*(each.labels for each in request.device_requests))
+    # Our trait is asked of the root provider, which Nova does not count.
+    found |= request.needs.required - {traits.required_by(request.spec)}
+    found.update(filter(None, [request.needs.encryption]))
+    found.update(*(each.labels for each in request.device_requests))
     return found
 
 

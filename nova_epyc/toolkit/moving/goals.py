@@ -45,7 +45,7 @@ class Goal:
     def room(self, host: inventory.ComputeNode, ledger: Ledger) -> int:
         """Count a host's free CCDs, or the guests of the flavor that fit."""
         if self.new_guest:
-            closed = admission.host_refusal(host, self.new_guest.flavor)
+            closed = admission.host_refusal(host, *self.new_guest)
             return 0 if closed else self._counter.count(ledger)
         if host.unavailable:
             return 0

@@ -147,6 +147,9 @@ class TopologyTest(test_cloud.TestCase):
             )
             self.assertNotIn('?', self.text(*argv, cloud, ROME))
         self.assertIn('? misaligned', self.text('server', 'list', cloud))
+        plan = self.text('defragment', cloud)
+        self.assertIn('leave out 1 host on the stock driver', plan)
+        self.assertNotIn('0', plan)
         err = self.cli('server', 'list', '--fragmenting', cloud).err
         self.assertIn('Leaving out the guests of 1 host', err)
         found = figures(self.rows('assess', cloud))
