@@ -19,6 +19,7 @@ from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.moving import defragment
 from nova_epyc.toolkit.moving import goals
 from nova_epyc.toolkit.moving import greedy
+from nova_epyc.toolkit.moving import rounds
 from nova_epyc.toolkit.moving.planned import PlannedCloud
 from tests.unit import clouds
 
@@ -209,6 +210,35 @@ class PlanTest(unittest.TestCase):
                 self.assertGreaterEqual(got, best)
                 gains += after.free_ccds > before.free_ccds
         self.assertGreater(gains, len(SEEDS) // 2)
+
+    def test_a_plan_reordered_for_parallel_moves_gives_the_same_pins(self):
+        reordered = 0
+        for seed in SEEDS:
+            hosts = [
+                (
+                    dataclasses.replace(
+                        host,
+                        name=f'{host.name}{part}',
+                        guests=tuple(
+                            dataclasses.replace(each, id=f'{each.id}-{part}')
+                            for each in host.guests
+                        ),
+                    )
+                )
+                for part in range(3)
+                for host in random_cloud(3 * seed + part).hosts
+            ]
+            start = PlannedCloud.of(hosts)
+            steps = greedy.plan(start, goals.Goal(20))
+            ordered = rounds.interleave(start, steps, 4)
+            oracle = Oracle(inventory.CloudSnapshot(hosts))
+            self.assertEqual(
+                self.played(oracle, steps), self.played(oracle, ordered)
+            )
+            reordered += [s.guest.id for s in steps] != [
+                s.guest.id for s in ordered
+            ]
+        self.assertGreater(reordered, len(SEEDS) // 2)
 
     def test_the_planner_for_large_clouds_makes_valid_plans_alone(self):
         gains = 0

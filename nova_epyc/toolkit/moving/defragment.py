@@ -12,6 +12,7 @@ from nova_epyc.toolkit.cloud import capacity
 from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.moving import goals
 from nova_epyc.toolkit.moving import greedy
+from nova_epyc.toolkit.moving import rounds
 from nova_epyc.toolkit.moving import search
 from nova_epyc.toolkit.moving.planned import PlannedCloud
 from nova_epyc.toolkit.moving.planned import Step
@@ -54,6 +55,8 @@ def plan(
 ) -> Proposal:
     start = PlannedCloud.of(cloud.hosts, avoided)
     steps = search.improve(start, goal, greedy.plan(start, goal))
+    if goal.parallel > 1:
+        steps = rounds.interleave(start, steps, goal.parallel)
     return Proposal(
         steps, figures(start, goal), figures(start.after(steps), goal)
     )

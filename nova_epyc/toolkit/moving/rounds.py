@@ -1,10 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Predicts when moves start, if all take equally long.
+"""Arranges moves in rounds, as if all took equally long.
 
 Moves that share a host run in the plan's order, and others run at once.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from nova_epyc.toolkit.moving.planned import PlannedCloud
+from nova_epyc.toolkit.moving.planned import Step
 
 
 class Rounds:
@@ -29,3 +32,46 @@ class Rounds:
         self._free_from.update(dict.fromkeys(names, end))
         self._moves += 1
         self.total = max(self.total, end)
+
+
+def interleave(
+    start: PlannedCloud, steps: Sequence[Step], parallel: int
+) -> list[Step]:
+    """Reorder a plan so that more of it runs at once, with the same claims.
+
+    Guests may leave a host in any order. So one whose destination is still in
+    use lets the others go first.
+    """
+    hosts = dict(start.hosts)
+    cloud, ordered, pending = PlannedCloud(hosts), [], list(steps)
+    while pending:
+        now, pending = _next_round(pending, parallel)
+        for step in now:
+            free = hosts[step.source].ledger.free
+            ordered.append(step._replace(source_free=free))
+            hosts.update(cloud.changes(step))
+    return ordered
+
+
+def _next_round(
+    steps: Sequence[Step], parallel: int
+) -> tuple[list[Step], list[Step]]:
+    """Split steps into some that can run at once now, and the others."""
+    now: list[Step] = []
+    later: list[Step] = []
+    # The hosts that no more guests may leave, or reach, in this round.
+    no_departure: set[str] = set()
+    no_arrival: set[str] = set()
+    for number, step in enumerate(steps):
+        if len(now) == parallel:
+            return now, [*later, *steps[number:]]
+        ready = not (
+            step.source in no_departure or step.destination in no_arrival
+        )
+        # What a move does to a group depends on which members have left.
+        if step.guest.group and step.source in no_arrival:
+            ready = False
+        (now if ready else later).append(step)
+        no_arrival.update(step.hosts)
+        no_departure.update(step.hosts[0 if ready else 1 :])
+    return now, later
