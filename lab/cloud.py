@@ -145,6 +145,9 @@ class Workspace:
         """Check that the scheduler finds no room for one more server."""
         [server] = self.request(flavor, machine)
         state = wait_until_idle(server)
+        if state == 'error':
+            # Nova saves the state first, and the fault afterwards.
+            processes.wait_for('the fault', lambda: records.fault(server))
         errors.require(
             state == 'error' and 'No valid host' in records.fault(server),
             f'one more {flavor} should find no valid host, but is {state} '
