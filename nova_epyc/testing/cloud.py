@@ -85,7 +85,9 @@ def _allocations_if_needed(client: Any, context: Any, node: str) -> Any:
 @main_db.pick_context_manager_reader  # type: ignore[untyped-decorator]
 def _has_task(context: Any, server_id: str) -> bool:
     query = context.session.query(models.Instance.task_state)
-    return bool(query.filter_by(uuid=server_id, deleted=0).scalar())
+    # A move between Nova cells leaves a hidden copy, which keeps its task.
+    visible = query.filter_by(uuid=server_id, deleted=0, hidden=False)
+    return bool(visible.scalar())
 
 
 class Cloud(base.ServersTestBase):
