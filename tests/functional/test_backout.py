@@ -133,7 +133,8 @@ class WayOutTest(TestCase):
         marked = self.check(*self.domain_options('a'))
 
         rows = self.check()
-        self.assertEqual(rows, self.check('--snapshot', self.snapshot()))
+        saved = self.snapshot('--names')
+        self.assertEqual(rows, self.check('--snapshot', saved))
         self.assertEqual(
             [
                 ('flavor-needs-driver', None),

@@ -21,9 +21,9 @@ from tests.unit.cli import shell
 
 
 class TestCase(shell.Mixin, base.TestCase):
-    def snapshot(self, status=0):
+    def snapshot(self, *options, status=0):
         path = self.folder() / 'cloud.json'
-        self.text('snapshot', path, status=status)
+        self.text('snapshot', path, *options, status=status)
         return path
 
     def aggregate(self, name, host, **metadata):
