@@ -27,6 +27,7 @@ def run() -> None:
         wide = space.flavor('wide', 6, cloud.CCX | {'hw:l3_domains': '6'})
         promises.check_host(_HOST)
         _snapshot()
+        _names(small)
         _audit(small)
         _drain(live=small, cold=large)
         _capacity_and_explain(space, wide)
@@ -59,6 +60,19 @@ def _snapshot() -> None:
         _nova_epyc('capacity'),
     )
     processes.say('snapshot: it answers as the live cloud does')
+
+
+def _names(server: str) -> None:
+    name = cloud.openstack_json('server', 'show', server)['name']
+    [row] = _nova_epyc('server', 'show', name)
+    errors.require_equal(
+        'the server', (row['id'], row['project_name']), (server, 'admin')
+    )
+    billed = _nova_epyc('server', 'list', '--project=admin')
+    errors.require_equal('guests of the project', len(billed), 2)
+    [row] = _nova_epyc('server', 'show', server, _FROM_SNAPSHOT)
+    errors.require_equal('its name in the snapshot', row['name'], None)
+    processes.say('names: a server and a project are found by name')
 
 
 def _audit(server: str) -> None:
