@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """When a patch's own work fails, Nova goes on as it would have."""
 
+import traceback
 from unittest import mock
 
 from nova import objects
@@ -110,6 +111,23 @@ class ComputeTest(base.TestCase):
         failing.side_effect = db_exception.DBConnectionError
         self.assertEqual('completed', self.live_migrate(self.server)[1])
         failing.assert_called()
+        self.assert_promises()
+
+    def test_an_unshelve_that_cannot_read_what_the_guest_owned(self):
+        flavor = self.flavor(4, base.l3('ccx'))
+        server = self.active(flavor, self.image(hw_numa_nodes='2'))
+        self.act(server, 'shelve')
+        load = objects.Instance._load_numa_topology
+
+        def fail_for_our_read(*args, **kwargs):
+            stack = traceback.extract_stack()
+            if any(f.name == 'with_owned_cpus' for f in stack):
+                raise db_exception.DBConnectionError
+            return load(*args, **kwargs)
+
+        self.patch(objects.Instance, '_load_numa_topology', fail_for_our_read)
+        self.assertEqual('ACTIVE', self.act(server, 'unshelve')['status'])
+        self.assertIn('Cannot read what the guest owns', self.log)
         self.assert_promises()
 
     def test_a_host_reboot_that_cannot_save_the_shape(self):

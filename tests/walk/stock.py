@@ -135,10 +135,6 @@ class Remedies:
         walk = self._walk
         if fault.struck_ours:
             return
-        if fault.place in ('claim', 'audit'):
-            # The tracker's copy of the host is left half updated.
-            self._count(f'a failed {fault.place}')
-            self._audit(*walk.cloud.hosts)
         for request in refused:
             guest = walk.books.guests.get(request.guests[0])
             if fault.kind == 'spawn' and fault.guest in request.guests:
@@ -153,6 +149,11 @@ class Remedies:
                 self._count('a failed move keeps its migration context')
                 walk.delete([guest.uuid])
                 self._audit(*walk.cloud.hosts)
+        # This is last, as an audit with such a context makes its delete fail.
+        if fault.place in ('claim', 'audit'):
+            # The tracker's copy of the host is left half updated.
+            self._count(f'a failed {fault.place}')
+            self._audit(*walk.cloud.hosts)
 
     def _after_spawn(self, operation, guest, before):
         walk = self._walk
