@@ -6,15 +6,16 @@ import itertools
 import statistics
 from typing import NamedTuple
 
+from benchmarks import bursts
 from benchmarks import kernel_model
 from benchmarks import report
 from nova_epyc.core.homes import crowding
+from nova_epyc.core.homes import groups
 from nova_epyc.core.homes import policy
 from nova_epyc.core.homes.activity import Activity
 from nova_epyc.toolkit.readers import parts
 
-#: Each part, and the most L3 domains that its mean home may have.
-PARTS = {'Milan': ('1x7763', 3), 'Rome': ('1x7742', 4)}
+PARTS = {'Milan': '1x7763', 'Rome': '1x7742'}
 BUSY = (0.15, 0.3, 0.5, 0.7)
 SEEDS = (101, 102, 103)
 WARM_UP, HOUR = 600, 3600
@@ -73,18 +74,18 @@ def balanced(
     """
     allowed = sum(domain.cpus for domain in domains)
     guests = [
-        (policy.VcpuGroup if n < sleepers else policy.new_group)(
+        (groups.VcpuGroup if n < sleepers else groups.new_group)(
             str(n), size, allowed
         )
         for n, size in enumerate(sizes)
     ]
-    groups = policy.place(domains, [], guests)
+    placed = policy.place(domains, [], guests)
     kernel = kernel_model.Kernel(len(domains), domains[0].cores, len(sizes))
     step = policy.INTERVAL
     for start in range(0, len(busy), step):
         places = [
             [n for n, domain in enumerate(domains) if domain.cpus & each.home]
-            for each in groups
+            for each in placed
         ]
         ran, waited = [0.0] * len(sizes), [0.0] * len(sizes)
         for counts in busy[start : start + step]:
@@ -97,9 +98,9 @@ def balanced(
             yield Second(kernel, places)
         measured = [
             each.after(Activity(load, wait), step)
-            for each, load, wait in zip(groups, ran, waited, strict=True)
+            for each, load, wait in zip(placed, ran, waited, strict=True)
         ]
-        groups = policy.rebalance(domains, measured, start + step)
+        placed = policy.rebalance(domains, measured, start + step)
 
 
 class Outcome(NamedTuple):
@@ -137,7 +138,7 @@ def steady() -> report.Table:
             'Targets',
         ),
     )
-    for name, (part, widest) in PARTS.items():
+    for name, part in PARTS.items():
         domains = node(part)
         threads = sum(domain.threads for domain in domains)
         for share in BUSY:
@@ -162,7 +163,7 @@ def steady() -> report.Table:
                 f'{statistics.mean(changes):.1f} ({max(changes)})',
                 table.verdict(
                     statistics.mean(lost) <= 0.01
-                    and width <= (2.2 if share == BUSY[0] else widest)
+                    and width <= len(domains) / 2
                     and max(changes) <= 20,
                     f'the cost of homes on {name} at {share:.0%} busy',
                 ),
@@ -183,9 +184,7 @@ def sudden() -> report.Table:
             'Second minute',
         ),
     )
-    for (name, (part, _)), share in itertools.product(
-        PARTS.items(), BUSY[::2]
-    ):
+    for (name, part), share in itertools.product(PARTS.items(), BUSY[::2]):
         # It starts just after a pass, between two, and just before one.
         runs = [
             _wake(node(part), share, seed, WARM_UP + offset)
@@ -197,8 +196,8 @@ def sudden() -> report.Table:
             f'{share:.0%}',
             f'{before}, {after}',
             f'{waits} s',
-            f'{first:.0%}',
-            f'{second:.0%}',
+            f'{first:z.0%}',
+            f'{second:z.0%}',
         )
     return table
 
@@ -229,4 +228,4 @@ def _wake(
 
 
 def run() -> list[report.Table]:
-    return [steady(), sudden()]
+    return [steady(), sudden(), *bursts.tables()]

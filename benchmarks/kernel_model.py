@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A rough model of bursty guests on one NUMA node, second by second.
+"""A rough model of a kernel that runs bursty guests, step by step.
 
 It knows of cores and run queues, and nothing of caches. So it shows what a
 home costs, and never what it gains.
@@ -62,8 +62,8 @@ def work(busy: int, cores: int) -> float:
 class Kernel:
     """Keeps busy threads on L3 domains of equal size.
 
-    A thread that wakes takes the emptiest domain that it may use. Once a
-    second, each thread may move to a domain that has two fewer. Nothing plans
+    A thread that wakes takes the emptiest domain that it may use. At every
+    step, each thread may move to a domain that has two fewer. Nothing plans
     a chain of moves, so CPUs can stay idle that a perfect scheduler would use.
     """
 
@@ -74,7 +74,13 @@ class Kernel:
 
     def run(self, homes: Sequence[Sequence[int]], busy: Sequence[int]) -> None:
         queues, length = self.queues, self.queues.__getitem__
-        guests = list(zip(self.threads, homes, busy, strict=True))
+        guests = [
+            (threads, home, count)
+            for threads, home, count in zip(
+                self.threads, homes, busy, strict=True
+            )
+            if threads or count
+        ]
         for threads, _, count in guests:
             while len(threads) > count:
                 queues[threads.pop(0)] -= 1
@@ -83,19 +89,26 @@ class Kernel:
                 threads.append(min(home, key=length))
                 queues[threads[-1]] += 1
         for threads, home, _ in guests:
+            new = min(home, key=length)
             for index, old in enumerate(threads):
-                new = min(home, key=length)
                 if queues[old] - queues[new] >= 2 or old not in home:
                     threads[index] = new
                     queues[old] -= 1
                     queues[new] += 1
+                    new = min(home, key=length)
+
+    def sleep(self, guest: int, thread: int) -> None:
+        self.queues[self.threads[guest].pop(thread)] -= 1
+
+    def speed(self, domain: int) -> float:
+        """Return the work that each busy thread of a domain does."""
+        return work(self.queues[domain], self.cores) / self.queues[domain]
 
     def done(self) -> float:
         return sum(work(queue, self.cores) for queue in self.queues)
 
     def done_by(self, guest: int) -> float:
-        queues = [self.queues[domain] for domain in self.threads[guest]]
-        return sum(work(queue, self.cores) / queue for queue in queues)
+        return sum(map(self.speed, self.threads[guest]))
 
     def waiting(self, guest: int) -> float:
         """Return the mean number of a guest's threads in a run queue."""

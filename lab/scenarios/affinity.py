@@ -31,7 +31,7 @@ def run() -> None:
     hosts.restart_compute(_SHARED)
     try:
         with cloud.workspace() as space:
-            _migrate(space)
+            migrated = _migrate(space)
             _wait_for_inventory(_SHARED)
             flavor = space.flavor('plain', 1, {})
             servers = space.boot(
@@ -39,7 +39,9 @@ def run() -> None:
             )
             vcpus = [threads.vcpus(server)[0] for server in servers]
             _renice(vcpus, 10)
-            _adopt(vcpus)
+            _adopt(servers, vcpus)
+            # Rome's balancer has measured its guest in the meantime.
+            _require_new_home(migrated)
             _part(servers, vcpus)
             _release(vcpus)
             _dedicate(servers)
@@ -58,7 +60,7 @@ def _wait_for_inventory(machine: machines.Machine) -> None:
     )
 
 
-def _migrate(space: cloud.Workspace) -> None:
+def _migrate(space: cloud.Workspace) -> str:
     """Move a guest from Milan to Rome, where half its home is dedicated."""
     flavor = space.flavor('homed', 2, {'hw:l3_affinity': 'true'})
     [server] = space.boot(flavor, machines.MILAN)
@@ -71,11 +73,14 @@ def _migrate(space: cloud.Workspace) -> None:
     # Its first home there waits for a measurement. A pin that had come along
     # would be there by now, corrected or not.
     errors.require_equal('pins on arrival', _pins(server, machines.ROME), [])
+    return server
+
+
+def _require_new_home(server: str) -> None:
     processes.wait_for(
         'a home on rome', lambda: _pins(server, machines.ROME), timeout=60
     )
     _require_home(server, machines.ROME)
-    space.delete([server])
 
 
 def _pins(server: str, machine: machines.Machine) -> list[frozenset[int]]:
@@ -105,10 +110,19 @@ def _wait_until_apart(vcpus: list[int]) -> None:
     )
 
 
-def _adopt(vcpus: list[int]) -> None:
+def _adopt(servers: list[str], vcpus: list[int]) -> None:
     errors.require_equal('CPUs', _allowed(vcpus), [sorted(_SHARED.cpus)] * 2)
     hosts.restart_compute(_HOMES)
     _wait_until_apart(vcpus)
+    with contextlib.closing(hosts.connect(_HOMES)) as connection:
+        for server in servers:
+            domain = connection.lookupByUUIDString(server)
+            for flags in 0, libvirt.VIR_DOMAIN_XML_INACTIVE:
+                root = etree.XML(domain.XMLDesc(flags))
+                errors.require(
+                    root.xpath('metadata/*[local-name()="pins"]'),
+                    f'{server} lacks our mark in its XML with flags {flags}',
+                )
     processes.say(f'adopted: the same threads now run on {_allowed(vcpus)}')
 
 

@@ -166,6 +166,21 @@ class HomesTest(TestCase):
         self.balance('a')
         self.assertEqual({}, self.computes['a'].driver.epyc_balancer._guests)
 
+    def test_a_guest_wider_than_a_node_gets_a_core_for_each_vcpu(self):
+        self.add_host('a', base.rome(kept=LOW))
+        server = self.active(self.flavor(20, HOME))
+        # A node has 12 shared cores, and so a thread for each vCPU.
+        self.assertEqual(5, self.width(server))
+
+        # It gets its cores back, though none of its vCPUs waits.
+        node = self.hardware['a'].nodes[0] & oracle.cpulist(LOW)
+        cpumap = [cpu in node for cpu in range(64)]
+        for vcpu in range(20):
+            self.libvirt_domain('a', server).pinVcpuFlags(vcpu, cpumap, 1)
+        self.balance('a', 2, [(server, 1, 0)])
+        self.assertEqual(5, self.width(server))
+        self.assertLess(node, self.home(server))
+
     def test_a_failing_policy_stops_no_boot(self):
         self.add_host('a', base.rome(kept=LOW))
         self.stub_out('nova_epyc.core.homes.policy.place', None)
@@ -271,7 +286,7 @@ class MovesTest(TestCase):
 
             before = libvirt.changes
             with mock.patch.object(libvirt, 'count_change', count):
-                self.balance('a', 1, [(server, 0.9, 0)])
+                self.balance('a', 1, [(server, 0.5, 0.5)])
             self.assertGreater(libvirt.changes, before + delay)
             self.assertTrue(self.domain(server).has('cputune/vcpupin'))
             self.assertIn('nova-epyc', self.xml(server))

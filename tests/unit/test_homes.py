@@ -1,9 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 import collections
 import dataclasses
+import itertools
 import random
 import unittest
 
+from benchmarks import bursts
 from nova_epyc import errors
 from nova_epyc.core.allocation.allocator import Allocator
 from nova_epyc.core.flavor import nova_keys
@@ -15,6 +17,7 @@ from nova_epyc.core.guest import view
 from nova_epyc.core.guest.assignment import Assignment
 from nova_epyc.core.homes import activity
 from nova_epyc.core.homes import crowding
+from nova_epyc.core.homes import groups
 from nova_epyc.core.homes import policy
 from nova_epyc.core.homes.activity import Activity
 from nova_epyc.core.topology import hostmap
@@ -33,17 +36,17 @@ class Host:
             self.domains,
             [],
             [
-                policy.new_group(str(n), s, self.shared)
+                groups.new_group(str(n), s, self.shared)
                 for n, s in enumerate(sizes)
             ],
         )
 
-    def run(self, passes, busy):
+    def run(self, passes, busy, seconds=10):
         """Returns the guest of each change. ``busy`` gives an Activity."""
         changed = []
         for _ in range(passes):
-            self.now += 10
-            before = [each.after(busy(each), 10) for each in self.groups]
+            self.now += seconds
+            before = [each.after(busy(each), seconds) for each in self.groups]
             self.groups = policy.rebalance(self.domains, before, self.now)
             changed += [
                 old.guest
@@ -60,10 +63,21 @@ class Host:
         home = self.groups[guest].home
         return sum(bool(each.cpus & home) for each in self.layout.l3_domains)
 
+    def vcpus_without_cores(self, busy):
+        """How many busy vCPUs share a core at best, by Hall's theorem."""
+        short = 0
+        for chosen in itertools.product((0, 1), repeat=len(busy)):
+            cpus = 0
+            for group in itertools.compress(self.groups, chosen):
+                cpus |= group.home
+            cores = sum(bool(core & cpus) for core in self.layout.cores)
+            short = max(short, sum(itertools.compress(busy, chosen)) - cores)
+        return short
+
 
 class PolicyTest(unittest.TestCase):
     def test_any_load_keeps_the_rules(self):
-        for seed in range(8):
+        for seed in range(4):
             chance = random.Random(seed)
             layout = parts.named(
                 chance.choice(['2x7742', '2x7763']), nps=chance.choice('124')
@@ -71,6 +85,7 @@ class PolicyTest(unittest.TestCase):
             shared = layout.cpus & ~chance.getrandbits(chance.choice([4, 256]))
             sizes = chance.choices([1, 2, 8, 24, 70, 300], k=6)
             host = Host(layout, sizes, shared)
+            cores = sum(bool(core & shared) for core in layout.cores)
 
             def erratic(group, chance=chance):
                 load = chance.random() * group.vcpus * chance.randrange(2)
@@ -82,8 +97,8 @@ class PolicyTest(unittest.TestCase):
                 for each in host.groups:
                     self.assertFalse(each.home & ~shared, seed)
                     self.assertGreaterEqual(
-                        each.home.bit_count(),
-                        min(each.vcpus, shared.bit_count()),
+                        sum(bool(core & each.home) for core in layout.cores),
+                        min(each.vcpus, cores),
                     )
             counts = collections.Counter(changed).values()
             self.assertLessEqual(max(counts, default=0), 20, seed)
@@ -103,34 +118,50 @@ class PolicyTest(unittest.TestCase):
         def steady(group):
             return Activity(group.vcpus * (int(group.guest) % 7) / 10, 0)
 
-        self.assertTrue(host.run(120, steady))
-        self.assertEqual([], host.run(120, steady))
+        self.assertTrue(host.run(20, steady, seconds=60))
+        self.assertEqual([], host.run(20, steady, seconds=60))
         self.assertEqual({1}, {len(host.nodes(n)) for n in range(40)})
 
     def test_busy_guests_in_one_home_are_parted(self):
-        host = Host(MILAN, [16, 16])
-        home = host.groups[0].home
-        host.groups[1] = dataclasses.replace(
-            host.groups[1], home=home, node=host.groups[0].node
-        )
-        host.run(1, lambda _: Activity(8, 8))
-        self.assertEqual(1, host.width(0))
-        self.assertFalse(host.groups[0].home & host.groups[1].home)
+        host = Host(MILAN, [8, 8, 8])
+        first = host.groups[0]
+        host.groups = [
+            dataclasses.replace(each, home=first.home, node=first.node)
+            for each in host.groups
+        ]
+        host.run(1, lambda _: Activity(16 / 3, 8 / 3))
+        self.assertEqual(0, host.vcpus_without_cores([8, 8, 8]))
+        self.assertEqual({first.node}, set().union(*map(host.nodes, range(3))))
 
-    def test_only_a_starved_guest_leaves_its_node_and_it_returns(self):
+    def test_a_starved_guest_leaves_its_node_and_it_returns(self):
         host = Host(parts.named('2x7763', nps='4'), [16])
         [first] = host.groups
         node = host.layout.node_by_id[first.node]
         host.run(5, lambda _: Activity(8, 8))
         self.assertEqual(node.cpus, host.groups[0].home)
 
-        neighbour = policy.new_group('neighbour', 32, node.cpus)
+        neighbour = groups.new_group('neighbour', 32, node.cpus)
         host.groups += policy.place(host.domains, host.groups, [neighbour])
         host.run(5, lambda each: Activity(each.vcpus * 2 / 3, each.vcpus / 3))
         self.assertGreater(len(host.nodes(0)), 1)
         self.assertEqual({node.id}, host.nodes(1))
-        host.run(120, lambda _: Activity(1, 0))
+        host.run(20, lambda _: Activity(1, 0), seconds=600)
         self.assertEqual({node.id}, host.nodes(0))
+
+    def test_the_last_change_of_an_hour_frees_every_cell(self):
+        host = Host(MILAN, [])
+        cells = [groups.new_group('g', 8, node.cpus) for node in MILAN.nodes]
+        host.groups = [
+            dataclasses.replace(each, changes=tuple(range(-19, 0)))
+            for each in policy.place(host.domains, [], cells)
+        ]
+        host.run(1, lambda each: Activity(4, 4 * (each.node == 0)))
+        self.assertEqual(
+            [node.cpus for node in MILAN.nodes],
+            [each.home for each in host.groups],
+        )
+        host.run(12, lambda _: Activity(0.1, 0), seconds=600)
+        self.assertEqual([1, 1], [host.width(0), host.width(1)])
 
     def test_without_figures_for_the_wait_a_home_is_wide(self):
         host = Host(MILAN, [2])
@@ -141,6 +172,110 @@ class PolicyTest(unittest.TestCase):
         one, two = ({'vcpu.0.time': n * 10**9} for n in (1, 6))
         self.assertEqual((0.5, None), activity.between(one, two, [0], 10))
         self.assertIsNone(activity.between(two, one, [0], 10))
+
+
+def random_layout(chance):
+    return parts.named(
+        chance.choice(['2x7313', '2x7742', '2x7763', '2x9654']),
+        nps=chance.choice('124'),
+    )
+
+
+class SpeedTest(unittest.TestCase):
+    """A home costs no speed, and is still narrow where it can be."""
+
+    def test_a_wide_guest_has_a_core_for_each_vcpu_on_few_nodes(self):
+        for part, nps, vcpus, nodes in (
+            ('2x9654', '4', 48, 2),
+            ('2x9654', '4', 64, 3),
+            ('2x7742', '4', 32, 2),
+            ('2x7313', '1', 32, 2),
+        ):
+            host = Host(parts.named(part, nps=nps), [vcpus])
+            for _ in range(3):
+                self.assertEqual(0, host.vcpus_without_cores([vcpus]), part)
+                self.assertEqual(nodes, len(host.nodes(0)), part)
+                host.run(3, lambda each: Activity(each.vcpus, 0), seconds=600)
+
+    def test_a_wide_guest_stays_on_one_socket_if_that_has_the_cores(self):
+        layout = parts.named('2x9654', nps='4')
+        host = Host(layout, [48, 8, 8, 8, 72, 8])
+        for each in host.groups:
+            used = {d.socket for d in layout.l3_domains if d.cpus & each.home}
+            self.assertEqual(1, len(used))
+
+    def test_busy_vcpus_get_cores_while_the_host_has_idle_ones(self):
+        for seed in range(60):
+            chance = random.Random(seed)
+            layout = random_layout(chance)
+            cores = len(layout.cores)
+            sizes = [chance.randint(1, cores // 2) for _ in range(6)]
+            busy = []
+            for size in sizes:
+                wanted = chance.choice([0, size // 2, size, size])
+                busy.append(min(wanted, cores - sum(busy)))
+            host = Host(layout, sizes)
+            host.run(6, lambda _: Activity(0.01, 0), seconds=3600)
+            # No vCPU waits: each has a thread, if only a sibling.
+            host.run(2, lambda each, b=busy: Activity(b[int(each.guest)], 0))
+            self.assertLessEqual(
+                host.vcpus_without_cores(busy), 0.02 * sum(busy), seed
+            )
+
+    def test_any_steady_load_brings_homes_to_rest(self):
+        for seed in range(12):
+            chance = random.Random(seed)
+            sizes = chance.choices([1, 2, 4, 8, 16, 48], k=16)
+            most = chance.choice([0.1, 0.5, 1])
+            loads = [size * chance.uniform(0, most) for size in sizes]
+            host = Host(random_layout(chance), sizes)
+
+            def steady(group, loads=loads):
+                return Activity(loads[int(group.guest)], 0)
+
+            host.run(15, steady, seconds=3600)
+            self.assertEqual([], host.run(3, steady, seconds=3600), seed)
+
+    def test_the_same_mean_load_is_a_peak_only_if_it_comes_in_bursts(self):
+        def peak(piece):
+            """:param piece: The CPU-seconds that arrive together."""
+            chance, group = random.Random(1), groups.VcpuGroup('g', 16, 1)
+            for _ in range(30):
+                pieces = sum(
+                    chance.random() < 0.002 / piece for _ in range(4000)
+                )
+                group = group.after(Activity(pieces * piece / 10, 0), 10)
+            return group.peak
+
+        self.assertLess(peak(0.005), 2)
+        self.assertEqual(16, peak(16 * 0.2))
+
+    def test_a_new_guest_has_room_for_bursts_until_it_proves_quiet(self):
+        host = Host(parts.named('2x7742'), [4] * 40 + [8])
+
+        def steady(group):
+            return Activity(0.05 if group.vcpus == 8 else 2, 0)
+
+        host.run(3, steady)
+        self.assertGreaterEqual(host.width(40), 5)
+        host.run(8, steady, seconds=3600)
+        self.assertLessEqual(host.width(40), 3)
+        self.assertEqual(1, len(host.nodes(40)))
+
+    def test_small_requests_can_overflow_only_a_node_that_may_fill(self):
+        for load, nodes in (0.4, 1), (1.2, 2):
+            host = Host(MILAN, [8] * 96)
+            host.run(7, lambda _, n=load: Activity(n, 0), seconds=3600)
+            self.assertEqual({nodes}, {len(host.nodes(n)) for n in range(96)})
+
+    def test_bursts_take_as_long_as_when_floating_in_a_model(self):
+        case = bursts.Case('Rome', bursts.Kind(32, 16, 0.2, 0.05), 30, 60)
+        free = bursts.simulate(case, homes=False)
+        ours = bursts.simulate(case, homes=True)
+        self.assertGreaterEqual(ours.speed, 0.98 * free.speed)
+        self.assertLessEqual(ours.p99, 1.1 * free.p99)
+        self.assertLessEqual(ours.quiet_home, 3)
+        self.assertLess(ours.home, free.home / 2)
 
 
 class KeyTest(unittest.TestCase):

@@ -8,6 +8,7 @@ the CPUs that it may use.
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import model
 from nova_epyc.core.topology.cpuset import Mask
 
@@ -18,23 +19,50 @@ class SharedDomain(NamedTuple):
     cpus: Mask
     cores: int
     node: int
+    socket: int
 
     @property
     def threads(self) -> int:
         return self.cpus.bit_count()
 
 
-def shared_domains(host: model.Host, shared: Mask) -> list[SharedDomain]:
+Domains = list[SharedDomain]
+
+
+def cpus_of(domains: Iterable[SharedDomain]) -> Mask:
+    return cpuset.union(domain.cpus for domain in domains)
+
+
+def cores_of(domains: Iterable[SharedDomain]) -> int:
+    return sum(domain.cores for domain in domains)
+
+
+def shared_domains(host: model.Host, shared: Mask) -> Domains:
     return [
-        SharedDomain(cpus, sum(bool(core & cpus) for core in host.cores), node)
+        SharedDomain(
+            cpus,
+            sum(bool(core & cpus) for core in host.cores),
+            node,
+            domain.socket,
+        )
         for domain in host.l3_domains
         for node in domain.nodes
         if (cpus := domain.cpus & host.node_by_id[node].cpus & shared)
     ]
 
 
-def within(domains: Iterable[SharedDomain], cpus: Mask) -> list[SharedDomain]:
+def within(domains: Iterable[SharedDomain], cpus: Mask) -> Domains:
     return [domain for domain in domains if domain.cpus & cpus]
+
+
+def shares(
+    domains: Iterable[SharedDomain], cpus: Mask
+) -> list[tuple[SharedDomain, float]]:
+    """Return each domain that has some of these CPUs, with its share."""
+    return [
+        (domain, (domain.cpus & cpus).bit_count() / cpus.bit_count())
+        for domain in within(domains, cpus)
+    ]
 
 
 class DomainTotals:
@@ -44,15 +72,14 @@ class DomainTotals:
         self.amounts = dict.fromkeys(domains, 0.0)
 
     def add(self, cpus: Mask, amount: float) -> None:
-        for domain in within(self.amounts, cpus):
-            share = (domain.cpus & cpus).bit_count() / cpus.bit_count()
+        for domain, share in shares(self.amounts, cpus):
             self.amounts[domain] += amount * share
 
     def total(self, domains: Iterable[SharedDomain]) -> float:
         return sum(self.amounts[domain] for domain in domains)
 
     def per_core(self, domains: Sequence[SharedDomain]) -> float:
-        return self.total(domains) / sum(domain.cores for domain in domains)
+        return self.total(domains) / cores_of(domains)
 
     def idle(self, domains: Iterable[SharedDomain]) -> float:
         """Return how many threads of these domains are not busy."""

@@ -23,6 +23,7 @@ from nova_epyc.core.homes import crowding
 from nova_epyc.core.homes import policy
 from nova_epyc.core.homes import thread_pins
 from nova_epyc.core.homes.bounds import CpuRoles
+from nova_epyc.core.homes.groups import VcpuGroup
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology import model
 from nova_epyc.core.topology import safexml
@@ -236,7 +237,7 @@ class Balancer:
             )
             self._thread.start()
 
-    def _groups(self) -> list[policy.VcpuGroup]:
+    def _groups(self) -> list[VcpuGroup]:
         return [
             group
             for guest in self._guests.values()
@@ -377,7 +378,7 @@ class Balancer:
 
     def _plan(
         self, seen: Collection[FloatingGuest]
-    ) -> dict[FloatingGuest, list[policy.VcpuGroup]]:
+    ) -> dict[FloatingGuest, list[VcpuGroup]]:
         with self._lock:
             running = [r for r in self._guests.values() if r.running]
             groups = self._groups()

@@ -13,9 +13,10 @@ from nova.objects import fields
 from oslo_log import log as logging
 
 from nova_epyc.core.homes import activity
-from nova_epyc.core.homes import policy
 from nova_epyc.core.homes.bounds import Bounds
 from nova_epyc.core.homes.bounds import CpuRoles
+from nova_epyc.core.homes.groups import VcpuGroup
+from nova_epyc.core.homes.groups import new_group
 from nova_epyc.core.homes.thread_pins import ThreadPins
 from nova_epyc.core.topology import cpuset
 from nova_epyc.core.topology.cpuset import Mask
@@ -43,7 +44,7 @@ class FloatingGuest:
         self.serial = serial
         #: A group for each of ``bounds.floating``, if the guest gets a home.
         self.groups = [
-            policy.new_group(uuid, vcpus.bit_count(), allowed)
+            new_group(uuid, vcpus.bit_count(), allowed)
             for vcpus, allowed in bounds.floating
             if has_home
         ]
@@ -62,7 +63,7 @@ class FloatingGuest:
     def measured(self) -> bool:
         return all(each.activity for each in self.groups)
 
-    def move(self, groups: list[policy.VcpuGroup]) -> None:
+    def move(self, groups: list[VcpuGroup]) -> None:
         self.groups = groups
         LOG.debug(
             'The home of this guest is now CPUs %s.',
