@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Drive the cloud as an operator does, with the ``openstack`` client."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 import contextlib
 import functools
 import importlib
@@ -32,13 +32,13 @@ _API_VERSION = '--os-compute-api-version=2.95'
 
 
 @functools.cache
-def _client(*options: str) -> Any:
+def _client() -> Any:
     """Return the ``openstack`` client, started and logged in."""
     # Not at the top, because stopping the lab needs no client.
     client = importlib.import_module('openstackclient.shell').OpenStackShell()
     client.stdout = io.StringIO()
     errors.require(
-        not client.run([*options, 'token', 'issue']), 'cannot log in'
+        not client.run([_API_VERSION, 'token', 'issue']), 'cannot log in'
     )
     # The client turns on debug logging, and relies on its handler to hide it.
     logging.getLogger().setLevel(logging.WARNING)
@@ -49,16 +49,7 @@ def openstack(*arguments: str) -> str:
     """Run a command of the client, and return what it printed."""
     # One client serves every command, as in its interactive mode, because
     # starting it and logging in cost more than most commands do.
-    return _run(_client(_API_VERSION), arguments)
-
-
-def openstack_as_typed(*arguments: str) -> str:
-    """Run a command with no microversion but the one that it starts with."""
-    split = 2 if arguments[0].startswith('--os-') else 0
-    return _run(_client(*arguments[:split]), arguments[split:])
-
-
-def _run(client: Any, arguments: Sequence[str]) -> str:
+    client = _client()
     client.stdout, complaints = io.StringIO(), io.StringIO()
     logging.getLogger().handlers = [logging.StreamHandler(complaints)]
     with contextlib.redirect_stderr(complaints):

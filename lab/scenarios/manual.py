@@ -77,9 +77,10 @@ def _turn(command: str) -> int:
 
 
 def _run(words: list[str]) -> None:
+    # Not the lab's own client, whose late microversion would hide mistakes.
     if '|' in words:
         pipe = words.index('|')
-        printed = cloud.openstack_as_typed(*words[1:pipe])
+        printed = processes.run(words[:pipe])
         result = processes.attempt(words[pipe + 1 :], printed)
         # With 1, a command of ours has read its input and found something.
         errors.require(
@@ -87,7 +88,7 @@ def _run(words: list[str]) -> None:
             f'{shlex.join(words)} failed:\n{result.stderr}',
         )
         return
-    cloud.openstack_as_typed(*words[1:])
+    processes.run(words)
     if words[1:3] == ['flavor', 'create']:
         _check_properties(words)
 
