@@ -73,6 +73,14 @@ class Shell(app.App):
         if not (self.options.verbose_level or self.options.log_file):
             root.setLevel(logging.WARNING)
 
+    def run_subcommand(self, argv: list[str]) -> int:
+        # cliff suggests commands for an unknown one, but not in its help.
+        if argv[0] == 'help' and argv[1:]:
+            names = (name for name, _ in self.command_manager)
+            if not any(name.startswith(argv[1]) for name in names):
+                argv = argv[1:]
+        return super().run_subcommand(argv)
+
     def interact(self) -> None:
         self.parser.error('name a command; --help lists them')
 

@@ -47,6 +47,9 @@ class MainTest(shell.Mixin, unittest.TestCase):
                 f'nova-epyc {name}', self.text('help', *name.split())
             )
 
+    def test_help_on_an_unknown_command_suggests_others(self):
+        self.assertEqual(self.cli('capacty'), self.cli('capacty', '--help'))
+
     def test_a_closed_pipe_is_quiet(self):
         reader, writer = os.pipe()
         os.close(reader)
