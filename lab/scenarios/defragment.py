@@ -1,7 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""``defragment`` frees CCDs that plain guests partly use."""
+"""``defragment`` frees CCDs, and ``drain`` moves a guest back."""
 
+from collections.abc import Sequence
 import json
+from typing import Any
 
 from lab import cloud
 from lab import errors
@@ -48,3 +50,29 @@ def run() -> None:
         for machine in (_SOURCE, _DESTINATION):
             promises.check_host(machine)
         processes.say('defragment: Nova booted 2, as predicted, and no more')
+
+        # Each node has one L3 domain left, beside the one that the host keeps.
+        fillers = [space.boot(plain, _SOURCE)[0] for _ in range(2)]
+        stopped, *others = servers
+        cloud.openstack('server', 'stop', stopped)
+        cloud.wait_for_state(stopped, 'stopped')
+        refusal = _drain_one(others)['result']
+        errors.require('No valid host' in refusal, refusal)
+        space.delete(fillers)
+        errors.require_equal('the move', _drain_one(others)['result'], 'done')
+        cloud.wait_for_state(stopped, 'stopped')
+        errors.require_equal(
+            'guests left', set(records.guests(_DESTINATION)), set(others)
+        )
+        processes.say(f'drain: moved a stopped guest; while full: {refusal}')
+
+
+def _drain_one(excluded: Sequence[str]) -> Any:
+    """Drain all but some guests, and return the row of the only move."""
+    drain = 'nova-epyc', 'drain', _DESTINATION.name, '--apply', '--yes'
+    options = [f'--exclude={server}' for server in excluded]
+    result = processes.attempt([*drain, *options, '-fjson'])
+    rows = json.loads(result.stdout or '[]')
+    errors.require(result.returncode == 1 and len(rows) == 1, result.stderr)
+    errors.require_equal('the project', rows[0]['project_name'], 'admin')
+    return rows[0]
