@@ -24,6 +24,7 @@ SECTIONS = (
     'plain_guests',
     'commands',
     'defragment',
+    'moves',
     'races',
     'affinity',
     'balancer',
