@@ -2,18 +2,17 @@
 """``nova-epyc measure``."""
 
 import argparse
-from collections.abc import Iterator, Sequence
-import contextlib
+from collections.abc import Sequence
+import functools
 import os
-import signal
 import statistics
-import threading
 
 from nova_epyc import errors
 from nova_epyc.cmd import base
+from nova_epyc.cmd import long_runs
 from nova_epyc.cmd import main
 from nova_epyc.core import words
-from nova_epyc.toolkit import escaping
+from nova_epyc.toolkit import progress
 from nova_epyc.toolkit.measure import experiment
 from nova_epyc.toolkit.measure import plot
 from nova_epyc.toolkit.measure import ratios
@@ -80,12 +79,7 @@ class Measure(base.Lister):
             action='store_true',
             help='only delete the servers that a killed run has left',
         )
-        add('--yes', action='store_true', help='do not ask')
-        add(
-            '--os-cloud',
-            metavar='NAME',
-            help='from clouds.yaml (default: the OS_* variables)',
-        )
+        long_runs.add_arguments(parser)
         add(
             '--timeout',
             type=base.number(1),
@@ -103,19 +97,21 @@ class Measure(base.Lister):
         api = servers_api.ServersApi(args.os_cloud)
         setup = _setup(api, args, workload)
         run = experiment.Experiment(api, setup)
-        self._say(_describe(setup))
-        if not (args.yes or self._agrees('Boot them?')):
+        self._screen.say(_describe(setup))
+        if not self._agrees(args, 'Boot them?'):
             return base.Report('Nothing was booted.', [], 1)
 
         rounds, status = [], 0
-        with _signals_as_interrupts():
+        with long_runs.signals_as_interrupts():
             try:
-                for figures in run.rounds(self._say):
+                for figures in run.rounds(self._screen.say):
                     rounds.append(figures)
             except errors.Error as error:
                 if len(rounds) < ratios.LEAST_ROUNDS:
                     raise
-                self._say(f'Stopped after {len(rounds)} rounds: {error}')
+                self._screen.say(
+                    f'Stopped after {len(rounds)} rounds: {error}'
+                )
                 status = main.FAILED
             finally:
                 if not self._clean_up(run):
@@ -130,10 +126,10 @@ class Measure(base.Lister):
                 base.write_file(args.svg, picture, 0o644)
             except errors.Error as error:
                 # The figures took long to get, so still print them.
-                self._say(str(error))
+                self._screen.say(str(error))
                 status = main.FAILED
         if emulated and args.formatter != self.formatter_default:
-            self._say(_EMULATED)
+            self._screen.say(_EMULATED)
         rows = [_row(each, setup, run.host, emulated) for each in comparisons]
         return base.Report(
             '\n'.join([*headings, '', _table(rows)]), rows, status
@@ -144,7 +140,7 @@ class Measure(base.Lister):
         try:
             run.clean_up()
         except (errors.Error, KeyboardInterrupt) as error:
-            self._say(
+            self._screen.say(
                 f'Servers may be left: {str(error) or "interrupted"}. Delete '
                 f'them with `nova-epyc measure --clean`.'
             )
@@ -158,26 +154,22 @@ class Measure(base.Lister):
         if not servers:
             return base.Report('No server was left.', [])
         rows = [{key: each[key] for key in self.COLUMNS} for each in servers]
-        self._say(base.columns([list(row.values()) for row in rows]))
+        self._screen.say(base.columns([list(row.values()) for row in rows]))
         count = words.count(len(servers), 'server')
         question = f'Delete {count}? A run that still uses one will stop.'
-        if not (args.yes or self._agrees(question)):
+        if not self._agrees(args, question):
             return base.Report('Nothing was deleted.', [], 1)
         experiment.delete(api, [row['id'] for row in rows], args.timeout)
         return base.Report(f'Deleted {count}.', rows)
 
-    def _say(self, text: str) -> None:
-        # A closed terminal must not keep the servers from being deleted.
-        with contextlib.suppress(OSError):
-            text = escaping.for_terminal(text, '\n')
-            print(text, file=self.app.stderr, flush=True)
+    @functools.cached_property
+    def _screen(self) -> progress.Progress:
+        return progress.Progress(self.app.stderr)
 
-    def _agrees(self, question: str) -> bool:
-        print(f'{question} [y/N] ', end='', file=self.app.stderr, flush=True)
-        answer = self.app.stdin.readline()
-        if not answer:
-            self._say('\nThere is nobody to ask; --yes skips the question.')
-        return answer.strip().lower() in ('y', 'yes')
+    def _agrees(self, args: argparse.Namespace, question: str) -> bool:
+        return args.yes or long_runs.ask(
+            question, self._screen, self.app.stdin
+        )
 
 
 def _check_arguments(args: argparse.Namespace) -> None:
@@ -215,21 +207,6 @@ def _setup(
         workload=workload,
         timeout=args.timeout,
     )
-
-
-@contextlib.contextmanager
-def _signals_as_interrupts() -> Iterator[None]:
-    """Make SIGTERM and a closed terminal act as Ctrl-C does."""
-    with contextlib.ExitStack() as stack:
-        for number in signal.SIGTERM, signal.SIGHUP:
-            # Under nohup, SIGHUP stays ignored.
-            if (
-                threading.current_thread() is threading.main_thread()
-                and signal.getsignal(number) == signal.SIG_DFL
-            ):
-                signal.signal(number, signal.default_int_handler)
-                stack.callback(signal.signal, number, signal.SIG_DFL)
-        yield
 
 
 def _describe(setup: experiment.Setup) -> str:

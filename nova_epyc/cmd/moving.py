@@ -3,20 +3,20 @@
 
 import abc
 import argparse
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 import contextlib
 import logging
-import signal
-import threading
 from typing import NamedTuple
 
 from nova_epyc import errors
 from nova_epyc.cmd import arguments
 from nova_epyc.cmd import base
 from nova_epyc.cmd import clouds
+from nova_epyc.cmd import long_runs
 from nova_epyc.cmd import move_rows
 from nova_epyc.core import words
 from nova_epyc.toolkit import escaping
+from nova_epyc.toolkit import progress
 from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud import names
 from nova_epyc.toolkit.moving import applier
@@ -24,7 +24,6 @@ from nova_epyc.toolkit.moving import compute_api
 from nova_epyc.toolkit.moving import exports
 from nova_epyc.toolkit.moving import failures
 from nova_epyc.toolkit.moving import mover
-from nova_epyc.toolkit.moving import progress
 from nova_epyc.toolkit.moving import run_state
 from nova_epyc.toolkit.moving.planned import Step
 
@@ -154,12 +153,7 @@ class PlanCommand(base.Lister):
             help='make up to N moves at once, where they share no host '
             '(default: %(default)s)',
         )
-        group.add_argument('--yes', action='store_true', help='do not ask')
-        group.add_argument(
-            '--os-cloud',
-            metavar='NAME',
-            help='from clouds.yaml (default: the OS_* variables)',
-        )
+        long_runs.add_arguments(group)
         group.add_argument(
             '--timeout',
             type=base.number(1),
@@ -248,10 +242,11 @@ class PlanCommand(base.Lister):
             return _allowed(args, result)
 
         def agrees(question: str) -> bool:
-            return args.yes or self._ask(run.progress, question)
+            stdin = self.app.stdin
+            return args.yes or long_runs.ask(question, run.progress, stdin)
 
         try:
-            with _signals_as_interrupts():
+            with long_runs.signals_as_interrupts():
                 applier.Applier(run, agrees).apply(plan)
             return self.outcome(args, run.cloud.snapshot)
         except errors.MoveError as error:
@@ -268,27 +263,6 @@ class PlanCommand(base.Lister):
                 raise
             self._ended_by = error
             return f'Stopped: {error}.', False
-
-    def _ask(self, screen: progress.Progress, question: str) -> bool:
-        screen.say(f'{question} [y/N] ', end='')
-        answer = self.app.stdin.readline()
-        if not answer:
-            screen.say('\nThere is nobody to ask; --yes skips the question.')
-        return answer.strip().lower() in ('y', 'yes')
-
-
-@contextlib.contextmanager
-def _signals_as_interrupts() -> Iterator[None]:
-    """Treat ``kill`` and a closed terminal as Ctrl-C, unless under nohup."""
-    with contextlib.ExitStack() as undo:
-        for number in signal.SIGTERM, signal.SIGHUP:
-            if (
-                threading.current_thread() is threading.main_thread()
-                and signal.getsignal(number) is signal.SIG_DFL
-            ):
-                signal.signal(number, signal.default_int_handler)
-                undo.callback(signal.signal, number, signal.SIG_DFL)
-        yield
 
 
 def host_names(

@@ -9,7 +9,7 @@ import fixtures
 from nova import exception
 
 from nova_epyc.testing import machine
-from nova_epyc.toolkit.moving import progress
+from nova_epyc.toolkit import progress
 from tests.functional import base
 from tests.functional import test_apply
 

@@ -10,9 +10,9 @@ from nova.api.openstack import wsgi
 import webob.exc
 
 from nova_epyc.testing import hypervisor
+from nova_epyc.toolkit import progress
 from nova_epyc.toolkit.cloud.collect import database
 from nova_epyc.toolkit.moving import mover
-from nova_epyc.toolkit.moving import progress
 from tests.functional import test_apply
 from tests.functional import test_drain
 from tests.functional.test_drain import DRAIN

@@ -23,7 +23,7 @@ LAYERS = (
     ('api', 'scheduler', 'virt'),
     ('validators',),
     ('toolkit.escaping',),
-    ('toolkit.picture',),
+    ('toolkit.picture', 'toolkit.progress'),
     ('toolkit.readers',),
     ('toolkit.cloud',),
     ('toolkit.cloud.collect',),

@@ -3,7 +3,7 @@ import io
 import unittest
 from unittest import mock
 
-from nova_epyc.toolkit.moving import progress
+from nova_epyc.toolkit import progress
 
 
 class ProgressTest(unittest.TestCase):

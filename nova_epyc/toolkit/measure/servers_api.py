@@ -2,12 +2,12 @@
 """The calls to Nova's REST API that booting and deleting guests takes."""
 
 from collections.abc import Iterator, Mapping
-import contextlib
 import re
 from typing import Any, NamedTuple
 from urllib import parse
 
 from nova_epyc import errors
+from nova_epyc.toolkit.cloud import nova_api
 
 #: From this microversion on, a new server can ask for a host.
 MICROVERSION = '2.74'
@@ -41,23 +41,8 @@ class UnreachableError(errors.InputError):
 class ServersApi:
     def __init__(self, cloud: str | None) -> None:
         """Connect to a cloud from clouds.yaml, or by ``OS_*`` if None."""
-        # These take a second to import, and most commands do not need them.
-        from keystoneauth1.exceptions import ClientException
-        import openstack
-        from openstack.exceptions import SDKException
-
-        self._errors = ClientException, SDKException
-        try:
-            # The session's timeout also covers logging in, and discovery.
-            connection = openstack.connect(
-                cloud=cloud, app_name='nova-epyc', api_timeout=REQUEST_TIMEOUT
-            )
-            self._proxy: Any = connection.compute
-        except self._errors as error:
-            raise errors.InputError(
-                f"cannot reach Nova's API; check --os-cloud or the OS_* "
-                f'variables: {error}'
-            ) from None
+        # The session's timeout also covers logging in, and discovery.
+        self._proxy = nova_api.connect(cloud, api_timeout=REQUEST_TIMEOUT)
 
     def flavor(self, name_or_id: str) -> ApiFlavor:
         flavors = self._list('/flavors/detail', 'flavors', is_public='None')
@@ -148,19 +133,13 @@ class ServersApi:
                 status_code_retries=retries,
                 retriable_status_codes=[502, 503, 504],
             )
-        except self._errors as error:
+        except nova_api.client_errors() as error:
             raise UnreachableError(
                 f"cannot reach Nova's API: {error}"
             ) from None
         if response.ok or response.status_code in allowed:
             return response
-        reason = f'HTTP {response.status_code}'
-        # A proxy in front of Nova answers in HTML.
-        with contextlib.suppress(
-            ValueError, LookupError, TypeError, AttributeError
-        ):
-            [fault] = response.json().values()
-            reason = ' '.join(fault['message'].split())
+        reason = nova_api.fault_message(response)
         refused = response.status_code < 500
         raise (errors.InputError if refused else UnreachableError)(
             f"Nova's API refused {method} {path}: {reason}"

@@ -7,12 +7,12 @@ import time
 
 from nova_epyc import errors
 from nova_epyc.core import words
+from nova_epyc.toolkit import progress
 from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud import names
 from nova_epyc.toolkit.moving import dispatcher
 from nova_epyc.toolkit.moving import journal
 from nova_epyc.toolkit.moving import mover
-from nova_epyc.toolkit.moving import progress
 from nova_epyc.toolkit.moving import run_state
 from nova_epyc.toolkit.moving.planned import Method
 from nova_epyc.toolkit.moving.planned import Step

@@ -6,6 +6,7 @@ from urllib import parse
 
 from nova_epyc import errors
 from nova_epyc.toolkit.cloud import inventory
+from nova_epyc.toolkit.cloud import nova_api
 
 #: From this microversion on, the API cannot force a host.
 MICROVERSION = '2.68'
@@ -66,33 +67,13 @@ class ComputeApi:
 
         :param timeout: The seconds that a move may take, and so a request.
         """
-        # These take a second to import, and only --apply needs them.
-        from keystoneauth1 import exceptions
-        import openstack
-        from openstack.exceptions import SDKException
-
-        self._errors = exceptions.ClientException, SDKException
-        self._unauthorized = exceptions.Unauthorized
         least, most = _TIMEOUTS
-        defaults = {
-            'api_timeout': float(max(least, min(timeout, most))),
-            'connect_retries': 3,
-            'status_code_retries': 5,
-        }
-        try:
-            region = openstack.config.get_cloud_region(
-                cloud=cloud, app_name='nova-epyc'
-            )
-            for name, value in defaults.items():
-                if region.config.get(name) is None:
-                    region.config[name] = value
-            connection = openstack.connection.Connection(config=region)
-            self._proxy: Any = connection.compute
-        except self._errors as error:
-            raise errors.InputError(
-                f"cannot reach Nova's API; check --os-cloud or the OS_* "
-                f'variables: {error}'
-            ) from None
+        self._proxy = nova_api.connect(
+            cloud,
+            api_timeout=float(max(least, min(timeout, most))),
+            connect_retries=3,
+            status_code_retries=5,
+        )
 
     def server(self, guest: str) -> ApiServer | None:
         """Return a server's host and states, or None if it does not exist."""
@@ -174,7 +155,7 @@ class ComputeApi:
             return None
         status = response.status_code
         return Rejection(
-            None if status > 500 else status, _fault_message(response)
+            None if status > 500 else status, nova_api.fault_message(response)
         )
 
     def _get(
@@ -197,7 +178,8 @@ class ComputeApi:
         if not response.ok:
             passing = response.status_code in _PASSING_STATUSES
             raise (UnavailableError if passing else errors.InputError)(
-                f"Nova's API refused GET {path}: {_fault_message(response)}"
+                f"Nova's API refused GET {path}: "
+                f'{nova_api.fault_message(response)}'
             )
         try:
             return response.json()[key]
@@ -212,14 +194,14 @@ class ComputeApi:
             response = self._proxy.request(
                 path, method, raise_exc=False, **options
             )
-        except self._unauthorized as error:
-            raise _no_token(str(error)) from None
-        except self._errors as error:
+        except nova_api.client_errors() as error:
+            if getattr(error, 'http_status', None) == 401:
+                raise _no_token(str(error)) from None
             raise UnavailableError(
                 f"cannot reach Nova's API: {error}"
             ) from None
         if response.status_code == 401:
-            raise _no_token(_fault_message(response))
+            raise _no_token(nova_api.fault_message(response))
         return response
 
 
@@ -232,12 +214,3 @@ def _no_token(why: str) -> errors.InputError:
 
 def _path(guest: str) -> str:
     return f'/servers/{parse.quote(guest, safe="")}'
-
-
-def _fault_message(response: Any) -> str:
-    try:
-        [fault] = response.json().values()
-        return ' '.join(fault['message'].split())
-    except (ValueError, LookupError, TypeError, AttributeError):
-        # A proxy in front of Nova answers in HTML.
-        return f'HTTP {response.status_code}'

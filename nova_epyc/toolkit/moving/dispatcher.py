@@ -15,10 +15,10 @@ import time
 
 from nova_epyc import errors
 from nova_epyc.core import words
+from nova_epyc.toolkit import progress
 from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.cloud import names
 from nova_epyc.toolkit.moving import mover
-from nova_epyc.toolkit.moving import progress
 from nova_epyc.toolkit.moving import rechecks
 from nova_epyc.toolkit.moving import rounds
 from nova_epyc.toolkit.moving import run_state

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection
 import dataclasses
 import time
 
+from nova_epyc.toolkit import progress
 from nova_epyc.toolkit.cloud import inventory
 from nova_epyc.toolkit.moving import failures
 from nova_epyc.toolkit.moving import locks
 from nova_epyc.toolkit.moving import mover
-from nova_epyc.toolkit.moving import progress
 from nova_epyc.toolkit.moving import rechecks
 from nova_epyc.toolkit.moving.planned import Step
 

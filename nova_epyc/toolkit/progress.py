@@ -55,7 +55,7 @@ class Progress:
             self._write('\r\x1b[K')
 
     def _write(self, text: str) -> None:
-        # A terminal that is gone must not keep the rows from being printed.
+        # A terminal that is gone must not stop a run's clean-up or report.
         with contextlib.suppress(OSError):
             self._stream.write(text)
             self._stream.flush()
