@@ -164,6 +164,11 @@ class Cloud(base.ServersTestBase):
         # Tests run the balancer by hand, so its timer must never fire.
         self._patch('nova_epyc.virt.homes.balancer.Balancer.interval', 86400)
 
+    def tearDown(self) -> None:
+        # A build that outlives its test may call a service that has stopped.
+        self.flags(rpc_response_timeout=2)
+        super().tearDown()
+
     def _patch(self, name: str, value: object) -> None:
         self.useFixture(fixtures.MonkeyPatch(name, value))
 
