@@ -16,7 +16,9 @@ if [ -n "${run_user_data-}" ]; then
     /bin/busybox --install -s /bin
     mount -t devtmpfs devtmpfs /dev
     read-user-data > /user-data && chmod +x /user-data && /user-data
-    while true; do sleep 3600; done
+    while true; do
+        sleep 3600
+    done
 fi
 
 if [ -n "${report_devices-}" ]; then

@@ -109,7 +109,7 @@ def _upload(
 def first_view(server: str) -> View:
     """Return a newly started guest's first report of its topology."""
     try:
-        return next_view(server, timeout=240)
+        return next_view(server, timeout=120)
     except errors.LabError as exc:
         # Now and then an emulated kernel hangs while booting on a busy
         # machine. A fault in the XML would hang it again.
