@@ -4,6 +4,7 @@
 Moves that share a host run in the plan's order, and others run at once.
 """
 
+import collections
 from collections.abc import Iterable, Sequence
 
 from nova_epyc.toolkit.moving.planned import PlannedCloud
@@ -15,23 +16,27 @@ class Rounds:
         self._parallel = parallel
         #: By host, the first round in which it has no move.
         self._free_from: dict[str, int] = {}
-        self._moves = 0
+        #: By round, how many moves it has.
+        self._moves = collections.Counter[int]()
+        self._first_with_room = 0
         #: How many rounds the moves so far take.
         self.total = 0
 
     def earliest(self, *hosts: str) -> int:
         """Return the round in which a next move between hosts would start."""
-        return max(
-            self._moves // self._parallel,
-            *(self._free_from.get(host, 0) for host in hosts),
-        )
+        free = (self._free_from.get(host, 0) for host in hosts)
+        start = max([self._first_with_room, *free])
+        while self._moves[start] == self._parallel:
+            start += 1
+        return start
 
     def add(self, hosts: Iterable[str]) -> None:
         names = tuple(hosts)
-        end = self.earliest(*names) + 1
-        self._free_from.update(dict.fromkeys(names, end))
-        self._moves += 1
-        self.total = max(self.total, end)
+        start = self.earliest(*names)
+        self._free_from.update(dict.fromkeys(names, start + 1))
+        self._moves[start] += 1
+        self._first_with_room = self.earliest()
+        self.total = max(self.total, start + 1)
 
 
 def interleave(

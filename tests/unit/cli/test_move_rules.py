@@ -72,6 +72,24 @@ class DrainTest(TestCase):
             possible += fits
         self.assertIn(possible, range(15, 50))
 
+    def test_a_parallel_plan_keeps_every_source_busy(self):
+        for count, each in (8, 2), (4, 3), (2, 3):
+            guests = [('core', 2 * n, 2 * n + 1) for n in range(each)]
+            full = [clouds.host(f's{n}-', *guests) for n in range(count)]
+            empty = [clouds.host(f'd{n}') for n in range(count)]
+            steps = drain.plan(
+                inventory.CloudSnapshot(full + empty),
+                [host.name for host in full],
+                drain.Rules(parallel=count),
+            )
+            # A move ends one unit of time after the last one on its hosts.
+            ends = {}
+            for step in steps:
+                hosts = step.source, step.destination
+                end = 1 + max(ends.get(host, 0) for host in hosts)
+                ends.update(dict.fromkeys(hosts, end))
+            self.assertEqual(each, max(ends.values()), (count, each))
+
     def test_soft_affinity_keeps_a_group_together(self):
         source = clouds.host('a', ('core', 0, 1), ('core', 4, 5), ('core', 8))
         hosts = with_free_cores('b', 2), clouds.host('c')
