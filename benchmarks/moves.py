@@ -32,7 +32,7 @@ PARALLEL = 8
 GUESTS_PER_HOST = 2
 #: Long beside the second or two that Nova itself spends on a move, since here
 #: all its services share one CPU.
-MIGRATION_SECONDS = 30
+MIGRATION_SECONDS = 20
 #: The hosts that are added for the large cloud, and the guests of each.
 MORE_HOSTS, MORE_GUESTS = 1000, 10
 

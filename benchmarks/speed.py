@@ -105,7 +105,7 @@ def _race(
 def against_nova() -> report.Table:
     table = report.Table(
         'speed',
-        ('Hosts', 'Flavor', 'Nova', 'nova-epyc', 'Ratio', '10x'),
+        ('Hosts', 'Flavor', 'Nova', 'nova-epyc', 'Ratio', '8x'),
     )
     ccx = {**workloads.PLAIN, 'hw:l3_pinning': 'ccx'}
     for name, kinds in workloads.FLEETS.items():
@@ -148,6 +148,8 @@ def one_host(
     # Nova does not weigh a lone host, so that is asked for here.
     weighed = [nova_weights.WeighedHost(copy.copy(state), 0.0)]
     spec = nova_view.request_spec(flavor)
+    # There is no database in which to look up a guest of over 255 vCPUs.
+    del spec.instance_uuid
     timing.forget_requests(state)
     start = time.process_time()
     fitting.request_of(spec)
