@@ -77,7 +77,8 @@ class MeasureTest(test_apply.TestCase):
 
     def test_a_whole_run(self):
         # Nova prefers this larger host, which refuses ccx.
-        self.add_host('b', base.rome().but(driver=machine.STOCK_DRIVER))
+        larger = base.rome(memory_gib=128)
+        self.add_host('b', larger.but(driver=machine.STOCK_DRIVER))
         bystander = self.active(self.plain, name='nova-epyc-measure-1-1')
         noisy = self.flavor(1, base.PINNED)
         svg = self.folder() / 'plot.svg'
