@@ -124,10 +124,15 @@ class XmlChecker:
         for volume in devices.findall('disk/source[@protocol="fake"]/..'):
             devices.remove(volume)
             self.changes["a volume of Nova's fake driver removed"] += 1
+        # libvirt refuses the attributes that stock Nova gives this model.
+        for iommu in devices.findall('iommu[@model="virtio"][driver]'):
+            etree.strip_elements(iommu, 'driver')
+            self.changes["Nova's attributes of a virtio IOMMU removed"] += 1
         # The loader is Nova's. Debian 12 has no stateless firmware, and its
         # libvirt refuses the secure flag when it picks the firmware itself.
         for path in (
             'os/loader',
+            'os/nvram',
             'launchSecurity',
             'devices/hostdev',
             'devices/interface',
